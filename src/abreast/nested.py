@@ -6,8 +6,11 @@ leaf. Nothing here changes its input or makes a reference cycle.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import enum
+import functools
 from collections import UserDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
@@ -56,6 +59,25 @@ class Structure(NamedTuple):
             return None
         return self.kind, self.keys, tuple(child.outline() for child in self.children)
 
+    def mismatch(self, other: Structure, root: str = "") -> str | None:
+        """Say where the leaves first fail to pair up with `other`'s, or None if they all do.
+
+        >>> flatten({"y": [1, 2]})[1].mismatch(flatten({"y": [1]})[1], "x")
+        "x['y'] is a list of 2 in one and a list of 1 in the other"
+        """
+        if (self.kind, self.keys) != (other.kind, other.keys):
+            return f"{root} is {self._describe()} in one and {other._describe()} in the other"
+        for key, ours, theirs in zip(self.keys, self.children, other.children, strict=True):
+            if found := ours.mismatch(theirs, root + _step(self.kind, key)):
+                return found
+        return None
+
+    def _describe(self) -> str:
+        if self.kind == "leaf":
+            return "a single value"
+        contents = len(self.keys) if self.kind == "sequence" else list(self.keys)
+        return f"a {type(self.original).__name__} of {contents}"
+
 
 _LEAF = Structure("leaf")
 
@@ -88,6 +110,9 @@ def map_leaves(
 
 def kind_of(value: Any) -> Kind:
     """Say which kind of container `value` is, if any."""
+    # A member is one of a kind even if it is also a tuple or a dataclass: it has no like.
+    if isinstance(value, enum.Enum):
+        return "leaf"
     if isinstance(value, (list, tuple)):
         return "sequence"
     # Before dataclasses: a Hugging Face ModelOutput is both, and its keys are what is set.
@@ -142,37 +167,60 @@ def _step(kind: Kind, key: Any) -> str:
 
 
 def _like_sequence(original: Any, items: list[Any]) -> Any:
-    if type(original) is list:
-        return items
+    cls = type(original)
+    if cls is list or cls is tuple:
+        return cls(items)
+    # Not through the subclass's constructor, which may take anything, nor its methods, which
+    # may refuse changes.
+    result: Any
     if isinstance(original, list):
-        result = copy.copy(original)
-        result[:] = items
-        return result
-    if hasattr(original, "_make"):
-        return original._make(items)
-    return type(original)(items)
+        result = list.__new__(cls)
+        list.extend(result, items)
+    else:
+        try:
+            result = tuple.__new__(cls, items)
+        except TypeError:  # A type written in C, such as torch.Size or torch.return_types.max.
+            return cls(items)
+    if hasattr(original, "__dict__"):
+        vars(result).update(vars(original))
+    return result
 
 
 def _like_mapping(original: Any, items: dict[Any, Any]) -> Any:
     ordered = {key: items[key] for key in original}
-    if type(original) is dict:
+    cls = type(original)
+    if cls is dict:
         return ordered
+    # A copy keeps what a constructor would lose or misread: a default factory, counts,
+    # attributes. Of other mappings, a copy may share its storage with the original.
     if isinstance(original, (dict, UserDict)):
-        # A copy keeps what a constructor would lose or misread: a default factory, counts,
-        # attributes. Of other mappings, a copy may share its storage with the original.
-        result = copy.copy(original)
-        for key, item in ordered.items():
-            result[key] = item
-        return result
+        # Some refuse changes, and some answer copy's questions with a KeyError from __getattr__.
+        with contextlib.suppress(TypeError, KeyError):
+            result: Any = copy.copy(original)
+            if result is not original:
+                if getattr(original, "__dict__", None) is original:  # Its keys are attributes.
+                    result.__dict__ = result
+                for key, item in ordered.items():
+                    result[key] = item
+                return result
+    with contextlib.suppress(TypeError):
+        return cls(ordered)
     try:
-        return type(original)(ordered)
-    except TypeError:
-        return type(original)(**ordered)
+        return cls(**ordered)
+    except TypeError as error:
+        raise ConfigError(
+            f"a {cls.__name__} cannot be built from its keys and values ({error}). "
+            "Pass dict(value) instead."
+        ) from None
 
 
 def _like_dataclass(original: Any, items: dict[str, Any]) -> Any:
     # Not through __init__: it may lack some fields, and __post_init__ has run once already.
     result = copy.copy(original)
+    for name in list(getattr(result, "__dict__", ())):
+        # It was worked out from the old leaves.
+        if isinstance(getattr(type(result), name, None), functools.cached_property):
+            del vars(result)[name]
     for name, item in items.items():
         object.__setattr__(result, name, item)
     return result
