@@ -1,0 +1,1 @@
+"""Drop-in replacements for the distributed helpers of other projects."""
