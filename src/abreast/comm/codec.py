@@ -1,0 +1,77 @@
+"""Turn tensors and other objects into bytes for another rank, and back."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """Return the elements in order as one row: a view if they lie so in memory, else a copy."""
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    # Not `view(-1)`, which keeps an odd stride when there is one element or none.
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def raw(tensor: Tensor) -> memoryview:
+    """Return a tensor's bytes. For a contiguous CPU tensor, this is its own memory."""
+    return flat(tensor.detach().cpu()).view(torch.uint8).numpy().data
+
+
+def from_raw(data: bytes | memoryview, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """Return a new CPU tensor that holds `data`."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    raw(tensor)[:] = data
+    return tensor
+
+
+def _rebuild(
+    data: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: str, requires_grad: bool
+) -> Tensor:
+    # A device without an index is the receiver's own.
+    return from_raw(data, dtype, shape).to(device).requires_grad_(requires_grad)
+
+
+def _reduce_tensor(value: Any) -> Any:
+    # torch's own way is slow, sends all that a view is cut from, and keeps the sender's GPU.
+    if type(value) is Tensor and is_plain(value):
+        shape, data = tuple(value.shape), raw(value).tobytes()
+        return _rebuild, (data, value.dtype, shape, value.device.type, value.requires_grad)
+    return NotImplemented
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is just a strided block of numbers."""
+    return tensor.layout is torch.strided and not (
+        tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    )
+
+
+class _ByName(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return _reduce_tensor(value)
+
+
+class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        reduced = _reduce_tensor(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+def encode(value: Any) -> bytes:
+    """Pickle `value`. Classes go by name where they can, so receivers get their own."""
+    buffer = io.BytesIO()
+    try:
+        _ByName(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    except (pickle.PicklingError, AttributeError):
+        buffer = io.BytesIO()
+        _ByValue(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+decode = pickle.loads

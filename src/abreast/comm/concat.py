@@ -1,0 +1,68 @@
+"""`concat`: the rows of all ranks, in rank order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast.comm import crossing, rows
+from abreast.comm.channel import Channel
+from abreast.comm.fingerprint import Call
+from abreast.comm.reductions import sum_tensors
+from abreast.errors import OutOfStep, call_site, rank_table
+
+
+def concat(channel: Channel, value: Any, dim: int = 0, pad: float | None = None) -> Any:
+    name = "world.concat(x)"
+    channel.enter(name, spans_pass=True)
+    items, structure = rows.split(value, name, dim)
+    paths = structure.paths("x")
+    facts = ("dim", str(dim)), ("pad", str(pad)), *((path, "present") for path in paths)
+    tracking = torch.is_grad_enabled()
+    tracked = [p for p, x in enumerate(items) if isinstance(x, Tensor) and x.requires_grad]
+    detached = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in items]
+    reports = channel.gather(Call(name, facts), (detached, tracked if tracking else []))
+    company = channel.company()
+
+    def complain(path: str, found: Mapping[int, str], advice: str) -> OutOfStep:
+        table = rank_table({company[place]: f"{path}: {text}" for place, text in found.items()})
+        return OutOfStep(f"the ranks disagree in {name} at {call_site()}.\n\n{table}\n\n{advice}")
+
+    columns = [[theirs[place] for theirs, _ in reports] for place in range(len(items))]
+    results = [
+        rows.join(column, path, dim, pad, complain)
+        for column, path in zip(columns, paths, strict=True)
+    ]
+    results = [
+        result.to(leaf.device) if isinstance(leaf, Tensor) else result
+        for leaf, result in zip(items, results, strict=True)
+    ]
+
+    tracked = sorted({place for _, theirs in reports for place in theirs})
+    if tracking and tracked:
+        before = company.index(channel.rank)
+        shares = [
+            partial(
+                _own_rows,
+                shape=items[place].shape,
+                dim=dim,
+                start=sum(rows.count_rows(part, dim) for part in columns[place][:before]),
+            )
+            for place in tracked
+        ]
+        inputs, outputs = [items[p] for p in tracked], [results[p] for p in tracked]
+        attached = crossing.attach(channel, name, inputs, outputs, shares, sum_tensors)
+        for place, result in zip(tracked, attached, strict=True):
+            results[place] = result
+    return structure.rebuild(results)
+
+
+def _own_rows(total: Tensor, *, shape: torch.Size, dim: int, start: int) -> Tensor:
+    if not shape.numel():
+        # Still a function of `total`, so that a double backward comes by here on every rank.
+        return total.reshape(-1)[:0].reshape(shape)
+    return total[rows.region(shape or (1,), dim % total.ndim, start)].reshape(shape)

@@ -1,0 +1,109 @@
+"""Notice that ranks are in different calls, before any of them uses the data.
+
+Each call has a stamp of a few bytes that travels with its first round. All ranks see all
+stamps, so all reach the same verdict without another message.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from abreast.errors import OutOfStep, rank_table
+
+# Number, digest, batches done, forward pass, ranks that take part, role, wants a gradient.
+_STAMP = struct.Struct("<Q8sQIHB?")
+STAMP_BYTES = _STAMP.size
+_ROLE = STAMP_BYTES - 2
+CALLER, CLOSING = 0, 1
+
+pack_stamp = _STAMP.pack
+
+_SAME_CALLS = """Every rank must make the same collective calls in the same order.
+If one of these lines is under a condition such as `if world.is_main:`, move the call above it:
+
+    mean_loss = world.mean(loss)
+    if world.is_main:
+        print(mean_loss)"""
+
+
+class Call(NamedTuple):
+    """What the ranks must agree on. The line it is called from is not among it."""
+
+    name: str
+    facts: tuple[tuple[str, str], ...] = ()
+    """Pairs such as `("x['a']", "float32 (2, 3)")`."""
+    advice: str = "Every rank must pass the same structure, shapes and dtypes."
+    """What to do if the facts differ."""
+
+
+class Account(NamedTuple):
+    """One rank's side of a disagreement."""
+
+    call: Call
+    site: str
+    batches: int
+    forward_pass: int
+
+
+class Disagreement(Exception):
+    """The stamps of one round do not fit together. Every rank raises it in the same round."""
+
+
+@lru_cache(maxsize=256)
+def digest(call: Call) -> bytes:
+    return hashlib.blake2b(repr(call).encode(errors="replace"), digest_size=8).digest()
+
+
+def check(stamps: Sequence[bytes]) -> None:
+    """Raise `Disagreement` unless these stamps belong to one call.
+
+    Ranks with no piece of a forward pass already stand at the end of the loop while the others
+    make calls within it. That is in order as long as all who hold a piece do make the call.
+    """
+    callers = [stamp[:-1] for stamp in stamps if stamp[_ROLE] == CALLER]
+    callers = callers or [stamp[:-1] for stamp in stamps]
+    expected = _STAMP.unpack(callers[0] + b"\0")[4]
+    if callers != [callers[0]] * expected:
+        raise Disagreement
+
+
+def is_closing(stamp: bytes) -> bool:
+    return stamp[_ROLE] == CLOSING
+
+
+def wants_gradient(stamp: bytes) -> bool:
+    return bool(stamp[-1])
+
+
+def explain(number: int, accounts: Mapping[int, Account]) -> OutOfStep:
+    """Return the error that says how the ranks differ at collective `number`."""
+
+    def error(problem: str, column: Mapping[int, str], advice: str) -> OutOfStep:
+        width = max(len(account.site) for account in accounts.values())
+        rows = {rank: f"{accounts[rank].site:<{width}}  {text}" for rank, text in column.items()}
+        return OutOfStep(f"{problem} at collective {number}.\n\n{rank_table(rows)}\n\n{advice}")
+
+    names = {rank: account.call.name for rank, account in accounts.items()}
+    call = next(iter(accounts.values())).call
+    if len(set(names.values())) > 1:
+        return error("the ranks made different calls", names, _SAME_CALLS)
+
+    facts = {rank: dict(account.call.facts) for rank, account in accounts.items()}
+    for subject in dict.fromkeys(subject for known in facts.values() for subject in known):
+        column = {r: f"{subject}: {known.get(subject, 'absent')}" for r, known in facts.items()}
+        if len(set(column.values())) > 1:
+            return error(f"the ranks disagree in {call.name},", column, call.advice)
+    if len({account.call for account in accounts.values()}) > 1:
+        orders = {r: ", ".join(known)[:100] for r, known in facts.items()}
+        return error(f"the ranks have different orders in {call.name},", orders, call.advice)
+
+    places = {
+        rank: f"{call.name} after {account.batches} batches, in pass {account.forward_pass}"
+        for rank, account in accounts.items()
+    }
+    advice = "Every rank must take the same batches from its loaders, and loop over each alike."
+    return error("the ranks are at different steps", places, advice)

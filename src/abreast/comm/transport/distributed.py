@@ -1,0 +1,137 @@
+"""The transport that stands on `torch.distributed`, which reaches across hosts."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from abreast.comm.codec import from_raw, raw
+from abreast.comm.fingerprint import STAMP_BYTES, check
+from abreast.comm.transport import POLL_SECONDS, Op, copy_scaled, fold
+
+# Every call opens with one frame from each rank. Its size never varies, since gloo aborts or
+# returns garbage when ranks gather different sizes. Short payloads travel inside it.
+_INLINE_BYTES = 984
+_FRAME = struct.Struct(f"<{STAMP_BYTES}sQ{_INLINE_BYTES}s")
+_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+# The watchdog decides how long is too long. It knows who is late, and gloo does not.
+_FOREVER = timedelta(days=20)
+_POLL = timedelta(seconds=POLL_SECONDS)
+
+
+class LinkBroke(Exception):
+    """torch.distributed lost a connection. The watchdog can usually tell why."""
+
+
+def all_reduce(tensor: Tensor, op: Op, run: Callable[[Tensor, Any], object]) -> None:
+    """Reduce in place through `run`, and keep a NaN that a backend's MIN or MAX would lose."""
+    if op == "sum" or not tensor.is_floating_point():
+        run(tensor, _OPS[op])
+        return
+    is_nan = tensor.isnan().to(torch.uint8)
+    run(tensor, _OPS[op])
+    run(is_nan, _OPS["max"])
+    tensor.masked_fill_(is_nan.bool(), torch.nan)
+
+
+class Gloo:
+    """Uses a group of its own, so that its calls never pair up with another library's."""
+
+    name = "torch"
+    is_private = False
+    bucket_bytes = 25 * 2**20
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout: timedelta,
+        keep_waiting: Callable[[], None],
+    ) -> None:
+        self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._rank, self._size, self._keep_waiting = rank, size, keep_waiting
+        self._frame, self._frames = bytearray(_FRAME.size), bytearray(size * _FRAME.size)
+        self._sent = [torch.frombuffer(self._frame, dtype=torch.uint8)]
+        self._received = [list(torch.frombuffer(self._frames, dtype=torch.uint8).chunk(size))]
+
+    def exchange(
+        self, stamp: bytes, payload: bytes | memoryview, dst: int | None
+    ) -> tuple[list[bytes], list[bytes]]:
+        stamps, lengths, payloads = self._open(stamp, payload)
+        for sender, length in enumerate(lengths):
+            if length > _INLINE_BYTES and sender != dst:
+                if sender == self._rank:
+                    buffer = from_raw(payload, torch.uint8, (length,))
+                else:
+                    buffer = torch.empty(length, dtype=torch.uint8, device="cpu")
+                options = dist.BroadcastOptions()
+                options.rootRank = sender
+                self._run(self._group.broadcast, [buffer], options=options)
+                if sender != self._rank and dst in (None, self._rank):
+                    payloads[sender] = raw(buffer).tobytes()
+        payloads[self._rank] = b""
+        return stamps, payloads if dst in (None, self._rank) else [b""] * self._size
+
+    def reduce(
+        self, stamp: bytes | None, source: Tensor, target: Tensor, op: Op, scale: float
+    ) -> list[bytes]:
+        stamps: list[bytes] = []
+        if stamp is not None and source.nbytes <= _INLINE_BYTES:
+            stamps, _, payloads = self._open(stamp, raw(source if scale == 1 else source * scale))
+            fold([from_raw(data, source.dtype, source.shape) for data in payloads], op, target)
+            return stamps
+        if stamp is not None:
+            stamps, _, _ = self._open(stamp, b"")
+        copy_scaled(source, scale, target)
+        all_reduce(target, op, self._all_reduce)
+        return stamps
+
+    def _open(
+        self, stamp: bytes, payload: bytes | memoryview
+    ) -> tuple[list[bytes], list[int], list[bytes]]:
+        _FRAME.pack_into(self._frame, 0, stamp, len(payload), bytes(payload[:_INLINE_BYTES]))
+        options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined,unused-ignore]
+        self._run(self._group.allgather, self._received, self._sent, options=options)
+        frames = list(_FRAME.iter_unpack(self._frames))
+        stamps = [stamp for stamp, _, _ in frames]
+        check(stamps)
+        return stamps, [n for _, n, _ in frames], [data[:n] for _, n, data in frames]
+
+    def _all_reduce(self, tensor: Tensor, op: Any) -> None:
+        options = dist.AllreduceOptions()
+        options.reduceOp = op
+        self._run(self._group.allreduce, [tensor], options=options)
+
+    def _run(self, collective: Callable[..., Any], *tensors: Any, options: Any) -> None:
+        options.timeout = _FOREVER
+        work = collective(*tensors, options)
+        try:
+            while not _has_ended(work):
+                self._keep_waiting()
+        except BaseException:
+            # The group's destructor waits for its work, and this may never end. Keep it from
+            # running, or the process could not exit.
+            for abandoned in (self._group, work):
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(abandoned))
+            raise
+
+
+def _has_ended(work: Any) -> bool:
+    try:
+        return bool(work.wait(_POLL))
+    except RuntimeError:
+        # A poll that timed out and a failure look alike. Only one is still there afterwards.
+        if not work.is_completed():
+            return False
+    try:
+        return bool(work.wait())
+    except RuntimeError as error:
+        raise LinkBroke(str(error).splitlines()[0]) from error

@@ -1,0 +1,147 @@
+"""The transport for ranks on one host: a small arena that all of them map.
+
+Data moves in rounds. Each rank writes its slot, all meet at a barrier, and each reads the slots.
+Rounds use the arena's two sides in turn, so one barrier a round is enough: by the time that a
+side is written again, every rank has passed the barrier that follows its reading.
+"""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from collections.abc import Callable
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from abreast.comm.fingerprint import STAMP_BYTES, check
+from abreast.comm.transport import Op, copy_scaled, fold
+from abreast.comm.transport.barrier import BYTES_PER_RANK, Barrier
+from abreast.order.plan import share
+
+_HEADER = struct.Struct(f"<{STAMP_BYTES}sQ")
+_ARENA_BYTES = 16 * 2**20
+_LARGEST_SLOT = 512 * 2**10  # What is written and read in one round stays in the cache.
+_SLICED_FROM = 64 * 2**10
+
+
+class Layout:
+    """Where things are in the arena: semaphores, then each side's headers, then its slots."""
+
+    def __init__(self, ranks: int) -> None:
+        self.slot_bytes = max(1, min(_LARGEST_SLOT, _ARENA_BYTES // (2 * ranks)) // 4096) * 4096
+        start = ranks * BYTES_PER_RANK
+        self.headers = [start, start + ranks * _HEADER.size]
+        start = -(-(start + 2 * ranks * _HEADER.size) // 4096) * 4096
+        self.slots = [
+            [start + (side * ranks + rank) * self.slot_bytes for rank in range(ranks)]
+            for side in range(2)
+        ]
+        self.size = start + 2 * ranks * self.slot_bytes
+
+
+class SharedMemory:
+    name = "shm"
+    is_private = True
+
+    def __init__(
+        self, memory: mmap.mmap, rank: int, size: int, spin: bool, keep_waiting: Callable[[], None]
+    ) -> None:
+        self._memory, self._rank, self._size = memory, rank, size
+        self._layout = Layout(size)
+        self.bucket_bytes = self._layout.slot_bytes
+        self._meet = Barrier(memory, rank, size, spin, keep_waiting).wait
+        self._side = 0
+        self._slots = lru_cache(maxsize=256)(self._make_slots)
+        self._slices = lru_cache(maxsize=32)(self._make_slices)
+
+    def exchange(
+        self, stamp: bytes, payload: bytes | memoryview, dst: int | None
+    ) -> tuple[list[bytes], list[bytes]]:
+        memory, step = self._memory, self._layout.slot_bytes
+        data = memoryview(payload)
+        self._put(data[:step])
+        stamps, lengths = self._first_round(stamp, len(data))
+        longest = max(lengths)
+        lengths[self._rank] = 0
+        if dst is not None and dst != self._rank:
+            lengths = [0] * self._size
+        parts = [
+            [memory[start : start + min(length, step)]]
+            for start, length in zip(self._layout.slots[self._side], lengths, strict=True)
+        ]
+        for done in range(step, longest, step):
+            self._put(data[done : done + step])
+            self._meet()
+            for rank, start in enumerate(self._layout.slots[self._side]):
+                if lengths[rank] > done:
+                    parts[rank].append(memory[start : start + min(lengths[rank] - done, step)])
+        return stamps, [b"".join(pieces) for pieces in parts]
+
+    def reduce(
+        self, stamp: bytes | None, source: Tensor, target: Tensor, op: Op, scale: float
+    ) -> list[bytes]:
+        step = self._layout.slot_bytes // source.itemsize
+        if source.numel() <= step:
+            return self._reduce_round(stamp, source, target, op, scale)
+        sources = source.view(-1).split(step)
+        targets = sources if target is source else target.view(-1).split(step)
+        stamps = self._reduce_round(stamp, sources[0], targets[0], op, scale)
+        for chunk, out in zip(sources[1:], targets[1:], strict=True):
+            self._reduce_round(None, chunk, out, op, scale)
+        return stamps
+
+    def _reduce_round(
+        self, stamp: bytes | None, source: Tensor, target: Tensor, op: Op, scale: float
+    ) -> list[bytes]:
+        self._side = side = self._side ^ 1
+        slots = self._slots(side, source.dtype, source.shape)
+        copy_scaled(source, scale, slots[self._rank])
+        if stamp is None:
+            stamps: list[bytes] = []
+            self._meet()
+        else:
+            stamps, _ = self._first_round(stamp, 0)
+
+        if self._size == 2 or source.nbytes < _SLICED_FROM:
+            fold(slots, op, target)
+        else:
+            # Each rank reduces one slice into rank 0's slot, so the work does not grow with N.
+            slices = self._slices(side, source.dtype, source.shape)
+            fold(slices, op, slices[0])
+            self._meet()
+            target.copy_(slots[0])
+        return stamps
+
+    def _put(self, data: memoryview) -> None:
+        self._side ^= 1
+        start = self._layout.slots[self._side][self._rank]
+        self._memory[start : start + len(data)] = data
+
+    def _first_round(self, stamp: bytes, length: int) -> tuple[list[bytes], list[int]]:
+        start = self._layout.headers[self._side]
+        own = start + self._rank * _HEADER.size
+        self._memory[own : own + _HEADER.size] = header = _HEADER.pack(stamp, length)
+        self._meet()
+        headers = self._memory[start : start + self._size * _HEADER.size]
+        if headers == header * self._size:
+            return [stamp] * self._size, [length] * self._size
+        stamps, lengths = map(list, zip(*_HEADER.iter_unpack(headers), strict=True))
+        check(stamps)
+        return stamps, lengths
+
+    def _make_slots(self, side: int, dtype: torch.dtype, shape: torch.Size) -> list[Tensor]:
+        # Made under inference mode, they could never be written outside it.
+        with torch.inference_mode(False):
+            count = self._layout.slot_bytes // dtype.itemsize
+            slots = (
+                torch.frombuffer(self._memory, dtype=dtype, count=count, offset=start)
+                for start in self._layout.slots[side]
+            )
+            return [slot[: shape.numel()].view(shape) for slot in slots]
+
+    def _make_slices(self, side: int, dtype: torch.dtype, shape: torch.Size) -> list[Tensor]:
+        own = share(shape.numel(), rank=self._rank, ranks=self._size)
+        with torch.inference_mode(False):
+            return [slot.view(-1)[own.start : own.stop] for slot in self._slots(side, dtype, shape)]

@@ -1,0 +1,105 @@
+"""Find out what each rank is doing while nothing moves, and put it into words."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import re
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import psutil
+
+from abreast.comm.watch.pulse import Pulse
+from abreast.errors import call_site, group_ranks, name_ranks, rank_table
+from abreast.launch.report import format_frames
+
+_MOST_STACKS = 2
+_MOST_FRAMES = 4
+
+
+class Sighting(NamedTuple):
+    """What one rank is doing."""
+
+    state: str
+    """One of `waiting`, `busy`, `frozen` and `silent`."""
+    doing: str
+    stack: str = ""
+
+
+def see_self(pulse: Pulse) -> Sighting:
+    """From the watchdog's thread, look at the main one."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    site = call_site(frame)
+    if pulse.is_waiting:
+        return Sighting("waiting", f"waiting in {pulse.call.name if pulse.call else '?'} at {site}")
+    stack = format_frames(traceback.extract_stack(frame), _MOST_FRAMES)
+    return Sighting("busy", f"busy at {site}", "\n".join(stack))
+
+
+class StackTap:
+    """Lets the ranks of one host read each other's stack, even while it holds the GIL."""
+
+    def __init__(self) -> None:
+        self.path: str | None = None
+        if sys.platform == "linux":
+            self._file = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+            faulthandler.register(_tap_signal(), self._file, all_threads=False)
+            self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+
+
+def _tap_signal() -> int:
+    return signal.SIGRTMAX - 3
+
+
+def see_from_outside(pid: int | None, tap: str | None) -> Sighting:
+    """Look at a rank whose watchdog does not answer. `pid` is None if it is on another host."""
+    if pid is None:
+        return Sighting(
+            "silent", "not responding: frozen, cut off, or in a call that holds the GIL"
+        )
+    try:
+        status = psutil.Process(pid).status()
+    except psutil.Error:
+        status = psutil.STATUS_DEAD
+    if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+        return Sighting("frozen", f"not responding: frozen, as by SIGSTOP (process {pid})")
+    if status in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
+        return Sighting("frozen", f"not responding: its process ({pid}) is gone")
+    return Sighting("busy", "busy in a long call that holds the GIL", _tap(pid, tap) if tap else "")
+
+
+def _tap(pid: int, path: str) -> str:
+    try:
+        with open(path, errors="replace") as dump:
+            dump.seek(0, os.SEEK_END)
+            os.kill(pid, _tap_signal())
+            time.sleep(0.1)
+            found = re.findall(r'File "(.*)", line (\d+) in (.*)', dump.read())
+    except OSError:
+        return ""
+    frames = [traceback.FrameSummary(file, int(line), name) for file, line, name in found]
+    return "\n".join(format_frames(frames[::-1], _MOST_FRAMES))
+
+
+def describe(sightings: Mapping[int, Sighting]) -> str:
+    """Say who waits for whom, with the stacks of the late, in under 30 lines at any size."""
+    late = {rank: seen for rank, seen in sightings.items() if seen.state != "waiting"}
+    if late:
+        waiting = [rank for rank in sightings if rank not in late]
+        verb = "is" if len(waiting) == 1 else "are"
+        headline = f"{name_ranks(waiting)} {verb}" if waiting else "the other ranks are"
+        headline += f" waiting for {name_ranks(late)}."
+    else:
+        headline = "every rank is waiting, so the link between them may be down."
+    parts = [headline, rank_table({rank: seen.doing for rank, seen in sightings.items()})]
+    stacks = group_ranks({rank: seen.stack for rank, seen in late.items() if seen.stack})
+    for stack, ranks in list(stacks.items())[:_MOST_STACKS]:
+        parts.append(f"Stack of {name_ranks(ranks)}:\n{stack}")
+    return "\n\n".join(parts)

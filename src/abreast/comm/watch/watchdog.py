@@ -1,0 +1,196 @@
+"""The thread on each rank that reports on it, and ends a wait that cannot end well."""
+
+from __future__ import annotations
+
+import hmac
+import os
+import selectors
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from types import TracebackType
+
+from abreast.comm.watch import TICK
+from abreast.comm.watch.diagnosis import Sighting, describe, see_self
+from abreast.comm.watch.hub import SURVEY_SECONDS, Hub, died
+from abreast.comm.watch.pulse import Pulse, Verdict
+from abreast.comm.watch.wire import Wire
+from abreast.launch import link
+from abreast.launch.report import compose, story_of_exception
+
+_REPORT_AFTER = 30.0
+_SECONDS_FOR_THE_HUB = 1.0
+_STALLED_ADVICE = (
+    "If that is slow work and no fault, raise `init(timeout=...)` or ABREAST_TIMEOUT.\n"
+    "Work for rank 0 alone has no limit in `world.on_main(fn)`."
+)
+
+
+def report_after(timeout: float) -> float:
+    """Return the seconds of standstill after which the user hears of it."""
+    return min(_REPORT_AFTER, timeout / 2)
+
+
+def say(text: str) -> None:
+    """Print to standard error in one write, past whatever lock the main thread may hold."""
+    with suppress(OSError):
+        os.write(2, f"abreast: {text}\n".encode(errors="replace"))
+
+
+def _say_unless_supervised(text: str) -> None:
+    if not link.is_supervised():
+        say(text)
+
+
+class Watchdog:
+    """Rank 0 passes the `listener` at `address`, and runs the hub too."""
+
+    def __init__(
+        self,
+        pulse: Pulse,
+        *,
+        rank: int,
+        size: int,
+        address: tuple[str, int],
+        listener: socket.socket | None,
+        secret: bytes,
+        timeout: float,
+        look_at: Callable[[int], Sighting],
+    ) -> None:
+        self._pulse, self._rank, self._look_at = pulse, rank, look_at
+        self.timeout = timeout
+        password = hmac.digest(secret, b"watchdog", "sha256").hex()
+        self._hub = listener and Hub(listener, size, password, look_at, _say_unless_supervised)
+        self._wire = Wire(socket.create_connection(address, timeout=max(timeout, 10)))
+        self._wire.send("hello", rank=rank, password=password)
+
+        self._progress_of_all = 0
+        self._last_seen = (0, 0)
+        self._still = 0.0
+        self._asked_at: float | None = None
+        self._has_warned = False
+        self._is_gone = self._closed = False
+        self.has_failed = False
+        self._reported = threading.Event()
+
+        self._pid = os.getpid()
+        # A loader worker that kept our socket open would hide this rank's death.
+        os.register_at_fork(after_in_child=self._forget_sockets)
+        self._earlier_hook, sys.excepthook = sys.excepthook, self._on_exception
+        threading.Thread(target=self._watch, name="abreast watchdog", daemon=True).start()
+
+    def close(self) -> None:
+        """Tell the others that this rank makes no more calls."""
+        self._leave(f"rank {self._rank} left (its script ended or called exit) too early.")
+        if self._hub:
+            # Long enough to report for any rank that this strands.
+            self._hub.close(_SECONDS_FOR_THE_HUB)
+        self._closed = True
+
+    def _leave(self, message: str) -> None:
+        if not self._is_gone:
+            self._is_gone = True
+            self._wire.send("gone", message=message, after=self._pulse.finished)
+
+    def _forget_sockets(self) -> None:
+        self._wire.socket.close()
+        if self._hub:
+            self._hub.forget_sockets()
+
+    def _on_exception(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        interactive = hasattr(sys, "ps1") or sys.flags.inspect
+        if os.getpid() != self._pid or interactive:
+            self._earlier_hook(kind, error, trace)
+            return
+        self.has_failed = True
+        story = story_of_exception(error)
+        if not link.is_supervised():
+            self._wire.send("story", story=story)
+        self._leave(f"rank {self._rank} {story.headline}: {story.summary.splitlines()[0]}")
+        if not link.is_supervised() and not self._reported.wait(_SECONDS_FOR_THE_HUB):
+            # The hub cannot. Rank 1 goes first, and the launcher ends the rest before they speak.
+            time.sleep(_SECONDS_FOR_THE_HUB if self._rank > 1 else 0)
+            say(compose({self._rank: story}))
+        if self._earlier_hook is not sys.__excepthook__:
+            self._earlier_hook(kind, error, trace)
+
+    def _watch(self) -> None:
+        selector = selectors.PollSelector()
+        selector.register(self._wire.socket, selectors.EVENT_READ)
+        last = time.monotonic()
+        while not self._closed:
+            if selector.select(last + TICK - time.monotonic()):
+                messages = self._wire.receive()
+                if messages is None:
+                    self._lose_hub()
+                    return
+                for message in messages:
+                    getattr(self, f"_on_{message.pop('kind')}")(**message)
+            now = time.monotonic()
+            if now >= last + TICK:
+                # Time that passed while this process was suspended does not count.
+                self._tick(min(now - last, 2 * TICK))
+                last = now
+
+    def _lose_hub(self) -> None:
+        if self._closed or self._is_gone:
+            return
+        if self._pulse.verdict is None:
+            self._pulse.verdict = Verdict(died(0), 0, 0)
+            if self._rank == 1:
+                _say_unless_supervised(died(0))
+                self._reported.set()
+
+    def _tick(self, seconds: float) -> None:
+        pulse = self._pulse
+        own = pulse.entered + pulse.finished + pulse.work
+        self._wire.send("beat", progress=own)
+        seen = own, self._progress_of_all
+        if seen != self._last_seen or not pulse.is_waiting:
+            self._last_seen, self._still = seen, 0.0
+            self._asked_at, self._has_warned = None, False
+            return
+        self._still += seconds
+        if self._asked_at is None:
+            quiet = self._has_warned or pulse.patient
+            if self._still >= (self.timeout if quiet else report_after(self.timeout)):
+                self._asked_at = self._still
+                self._wire.send("survey")
+        elif self._still - self._asked_at > SURVEY_SECONDS + _SECONDS_FOR_THE_HUB:
+            # The hub does not answer, so rank 0 is the late one.
+            sighting = self._look_at(0)
+            self._on_survey(describe({0: sighting}), sighting.state == "frozen", self._rank == 1)
+
+    def _on_survey(self, text: str, frozen: bool, speak: bool) -> None:
+        if self._asked_at is None:  # Things have moved since.
+            return
+        asked_at, self._asked_at = self._asked_at, None
+        if self._pulse.patient and not frozen:
+            self._still = 0.0
+        elif asked_at >= self.timeout:
+            message = f"nothing has moved for {self.timeout:g} s: {text}\n\n{_STALLED_ADVICE}"
+            self._wire.send("stalled", message=message)
+            self._on_verdict(message, 0, None)
+        else:
+            self._has_warned = True
+            if speak:
+                ending = f"The run ends if nothing moves for {self.timeout:g} s."
+                say(f"nothing has moved for {report_after(self.timeout):g} s: {text}\n\n{ending}")
+
+    def _on_beat(self, progress: int) -> None:
+        self._progress_of_all = progress
+
+    def _on_look(self) -> None:
+        self._wire.send("sighting", sighting=see_self(self._pulse))
+
+    def _on_verdict(self, message: str, after: int, culprit: int | None) -> None:
+        first = self._pulse.verdict or Verdict(message, after, culprit)
+        self._pulse.verdict = first._replace(after=min(after, first.after))
+
+    def _on_reported(self) -> None:
+        self._reported.set()

@@ -1,0 +1,82 @@
+"""Check the arguments of `world.loader`, and choose the source that they describe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from abreast.data.indexed import IndexedSource
+from abreast.data.source import Source, length_of
+from abreast.data.stream import StreamSource
+from abreast.errors import ConfigError, call_site, whole_number
+
+_WHOLE_DATASET = """\
+abreast divides each batch among the ranks itself. Give it the dataset, and the size of the whole
+batch:
+
+    loader = world.loader(dataset, batch_size=256, shuffle=True)
+
+To keep your own division, wrap your DataLoader instead:
+
+    loader = world.batches(data_loader)"""
+
+
+def optional_number(name: str, value: Any, *, least: int) -> int | None:
+    return None if value is None else whole_number(name, value, least=least)
+
+
+def make_source(
+    dataset: Any,
+    batch_size: int | None,
+    *,
+    shuffle: bool,
+    drop_last: bool,
+    sampler: Iterable[Any] | None,
+    batch_sampler: Iterable[Iterable[Any]] | None,
+    options: dict[str, Any],
+) -> Source:
+    def refuse(problem: str) -> ConfigError:
+        return ConfigError(f"world.loader at {call_site()} {problem}")
+
+    if isinstance(dataset, DataLoader):
+        raise refuse(f"was given a DataLoader, but {_WHOLE_DATASET}")
+    for candidate in (dataset, sampler, batch_sampler, getattr(batch_sampler, "sampler", None)):
+        if isinstance(candidate, DistributedSampler):
+            raise refuse(f"was given a DistributedSampler, but {_WHOLE_DATASET}")
+
+    batch_size = optional_number("batch_size", batch_size, least=1)
+    whole_number("num_workers", options.get("num_workers", 0), least=0)
+    if batch_sampler is not None and (batch_size or shuffle or drop_last or sampler is not None):
+        raise refuse("takes batch_sampler= without batch_size, shuffle, drop_last or sampler.")
+    if batch_sampler is None and batch_size is None:
+        raise refuse("needs batch_size, the samples in a batch on all ranks together.")
+    if sampler is not None and shuffle:
+        raise refuse("takes sampler= or shuffle=True, not both: the sampler sets the order.")
+
+    options = dict(options)
+    collate = options.pop("collate_fn", None)
+    is_sampled = sampler is not None or batch_sampler is not None
+    if isinstance(dataset, IterableDataset):
+        if shuffle or is_sampled:
+            raise refuse("cannot shuffle or sample an IterableDataset: it sets its own order.")
+        assert batch_size is not None
+        return StreamSource(
+            dataset, batch_size, drop_last=drop_last, collate=collate, options=options
+        )
+    if not hasattr(dataset, "__getitem__") or (length_of(dataset) is None and not is_sampled):
+        raise refuse(
+            f"cannot read a {type(dataset).__name__}. It takes something with `__len__` and "
+            "`__getitem__`, or an IterableDataset."
+        )
+    return IndexedSource(
+        dataset,
+        batch_size,
+        shuffle=shuffle,
+        drop_last=drop_last,
+        sampler=sampler,
+        batch_sampler=batch_sampler,
+        collate=collate,
+        options=options,
+    )

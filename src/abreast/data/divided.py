@@ -1,0 +1,104 @@
+"""Make batches of data that the user has already divided by rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from abreast.comm.channel import Channel
+from abreast.comm.fingerprint import Call
+from abreast.data.source import Dealer, Dealt, Place, forward_epoch
+from abreast.data.stream import Stream
+from abreast.errors import ConfigError, whole_number
+from abreast.nested import flatten
+from abreast.order.seeds import Purpose, derive
+from abreast.scope import Piece
+
+_NEXT = Call("`for batch in world.batches(...)`")
+
+
+def _first_length(item: Any) -> int:
+    for leaf in flatten(item)[0]:
+        if isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim:
+            return len(leaf)
+    raise ConfigError(
+        f"world.batches cannot tell how many samples a {type(item).__name__} without a tensor "
+        "holds. Say so, as in `world.batches(items, size=len)`."
+    )
+
+
+class DividedSource:
+    """Its position counts batches, since the ranks' samples have no common order."""
+
+    batch_size: int | None = None
+    may_differ = False
+
+    def __init__(
+        self,
+        channel: Channel,
+        iterable: Iterable[Any],
+        accumulate: int,
+        size: Callable[[Any], int] | None,
+    ) -> None:
+        if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+            raise ConfigError(f"world.batches takes an iterable, not a {type(iterable).__name__}.")
+        self._channel, self._iterable, self._size = channel, iterable, size or _first_length
+        self._accumulate = whole_number("accumulate", accumulate, least=1)
+        self._epoch = 0
+
+    def identity(self) -> dict[str, Any]:
+        return {"order": "divided", "ranks": self._channel.size, "accumulate": self._accumulate}
+
+    def count_batches(self) -> int | None:
+        return None
+
+    def is_through(self, position: int) -> bool:
+        return False
+
+    def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
+        self._forward_epoch(place.epoch)
+        rank, position = dealer.rank, place.position
+        stream = Stream(
+            self._iterable,
+            derive(place.key(Purpose.SOURCE), rank),
+            position * self._accumulate,
+            place.bookmark and place.bookmark[rank],
+        )
+        while True:
+            taken = stream.take(self._accumulate)
+            sized = [(x, whole_number("size(item)", self._size(x), least=0)) for x in taken]
+            items = [(item, size) for item, size in sized if size]
+            reports = self._channel.gather(
+                _NEXT, (bool(taken), [size for _, size in items], stream.bookmark())
+            )
+            alive, sizes, bookmarks = zip(*reports, strict=True)
+            if not any(alive):
+                return
+            position += 1
+            passes = max(map(len, sizes))
+            pieces = []
+            for number, (item, size) in enumerate(items):
+                sharers = [r for r, theirs in enumerate(sizes) if len(theirs) > number]
+                offset = sum(sizes[r][number] for r in sharers if r < rank)
+                seed = derive(place.key(Purpose.LOOP), position, number, rank)
+                pieces.append(Piece(item, size, number, offset, sharers, None, seed))
+            if passes:
+                yield Dealt(
+                    sum(map(sum, sizes)),
+                    passes,
+                    pieces,
+                    None,
+                    position,
+                    bookmark=list(bookmarks) if any(b is not None for b in bookmarks) else None,
+                    leader=[len(theirs) for theirs in sizes].index(passes),
+                )
+
+    def _forward_epoch(self, epoch: int) -> None:
+        """Tell a `DistributedSampler` and its like of the epoch, unless the user does."""
+        for thing in (self._iterable, getattr(self._iterable, "sampler", None)):
+            if getattr(thing, "epoch", self._epoch) == self._epoch:
+                forward_epoch(epoch, thing)
+        self._epoch = epoch

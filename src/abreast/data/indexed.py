@@ -1,0 +1,178 @@
+"""Read a map-style dataset, in our order or in that of the user's sampler."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import islice, tee
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from abreast.data.source import Dealer, Dealt, Place, batches_in, forward_epoch, length_of
+from abreast.data.workers import Workers
+from abreast.order.permutation import shuffled
+from abreast.order.seeds import Purpose, derive
+from abreast.randomness import Snapshot, seed_all, with_own_numbers
+
+_INDICES_AT_ONCE = 8192
+
+
+class _Order(NamedTuple):
+    """One piece to load."""
+
+    epoch: int
+    sample_key: int
+    collate_key: int
+    position: int
+    indices: Sequence[Any]
+
+
+class _Fetcher:
+    """Loads pieces, here or in a worker."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        self._dataset, self._collate = dataset, collate or default_collate
+        self.epoch: int | None = None
+
+    def __getitem__(self, order: _Order | None) -> Any:
+        if order is None:
+            return None
+        if order.epoch != self.epoch:  # A persistent worker has a dataset of its own.
+            forward_epoch(order.epoch, self._dataset)
+            self.epoch = order.epoch
+        if self._collate is default_collate:
+            piece = _rows_at_once(self._dataset, order.indices)
+            if piece is not None:
+                return piece
+        with Snapshot():
+            samples = []
+            for position, index in enumerate(order.indices, order.position):
+                seed_all(derive(order.sample_key, position))
+                samples.append(self._dataset[index])
+            seed_all(derive(order.collate_key, order.position))
+            return self._collate(samples)
+
+
+def _rows_at_once(dataset: Any, indices: Sequence[Any]) -> Any:
+    """Return the collated piece if no code of the user's has a hand in it, else None."""
+    if type(indices[0]) is not int:
+        return None
+    if type(dataset) is Subset:
+        return _rows_at_once(dataset.dataset, [dataset.indices[index] for index in indices])
+    if type(dataset) is not TensorDataset and type(dataset) is not Tensor:
+        return None
+    tensors = [dataset] if type(dataset) is Tensor else dataset.tensors
+    if min(indices) < 0 or not all(t.is_cpu and t.layout is torch.strided for t in tensors):
+        return None
+    rows = torch.from_numpy(np.array(indices))
+    piece = [tensor.index_select(0, rows) for tensor in tensors]
+    return piece[0] if type(dataset) is Tensor else piece
+
+
+class IndexedSource:
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None,
+        *,
+        shuffle: bool,
+        drop_last: bool,
+        sampler: Iterable[Any] | None,
+        batch_sampler: Iterable[Iterable[Any]] | None,
+        collate: Callable[[list[Any]], Any] | None,
+        options: dict[str, Any],
+    ) -> None:
+        self._dataset, self.batch_size = dataset, batch_size
+        self._shuffle, self._drop_last = shuffle, drop_last
+        self._sampler, self._batch_sampler = sampler, batch_sampler
+        self.may_differ = sampler is not None or batch_sampler is not None
+        self._fetcher = _Fetcher(dataset, collate)
+        self._workers = Workers(self._fetcher, dataset, options)
+
+    def identity(self) -> dict[str, Any]:
+        order = "sampler" if self.may_differ else "shuffled" if self._shuffle else "in order"
+        return {"length": length_of(self._dataset), "order": order}
+
+    def count_batches(self) -> int | None:
+        if self.batch_size is None:
+            return length_of(self._batch_sampler)
+        return batches_in(self._count_samples(), self.batch_size, self._drop_last)
+
+    def is_through(self, position: int) -> bool:
+        samples = self._count_samples()
+        if samples is None or self.batch_size is None:
+            return False
+        return not batches_in(max(samples - position, 0), self.batch_size, self._drop_last)
+
+    def _count_samples(self) -> int | None:
+        return length_of(self._dataset if self._sampler is None else self._sampler)
+
+    def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
+        with Snapshot():
+            seed_all(place.key(Purpose.SAMPLER))
+            inner = getattr(self._batch_sampler, "sampler", None)
+            forward_epoch(place.epoch, self._dataset, self._sampler, self._batch_sampler, inner)
+        self._fetcher.epoch = place.epoch
+        # The workers run ahead through one copy of the plan, and we follow through the other.
+        ahead, plan = tee(
+            (start, indices, dealer.cuts(number, len(indices)))
+            for number, (start, indices) in enumerate(self._batches(place))
+        )
+        keys = place.epoch, place.key(Purpose.SAMPLE), place.key(Purpose.COLLATE)
+        # A batch of which this rank has nothing still takes a turn, or workers in search of a
+        # piece could run through an endless sampler.
+        orders = (
+            cut and _Order(*keys, start + cut.start, indices[cut.start : cut.stop])
+            for start, indices, cuts in ahead
+            for cut in cuts or [None]
+        )
+        key = place.key(Purpose.LOOP)
+        with closing(self._workers.load(orders)) as loaded:
+            for start, indices, cuts in plan:
+                data = [next(loaded) for _ in cuts or [None]][: len(cuts)]
+                dealt = dealer.assemble(key, start, indices, cuts, data)
+                if self.may_differ:
+                    dealt = dealt._replace(digest=zlib.crc32(repr(indices).encode()))
+                yield dealt
+
+    def _batches(self, place: Place) -> Iterator[tuple[int, list[Any]]]:
+        """Yield each batch's position and indices."""
+        if not self.may_differ:
+            yield from self._own_batches(place)
+            return
+        start = 0
+        for indices in with_own_numbers(self._sampled(), derive(place.key(Purpose.SAMPLER))):
+            skipped = max(place.position - start, 0)
+            if indices[skipped:]:
+                yield start + skipped, indices[skipped:]
+            start += len(indices)
+
+    def _sampled(self) -> Iterator[list[Any]]:
+        if self._batch_sampler is not None:
+            yield from ([_plain(index) for index in batch] for batch in self._batch_sampler)
+            return
+        assert self._sampler is not None
+        stream = map(_plain, self._sampler)
+        while indices := list(islice(stream, self.batch_size)):
+            if len(indices) == self.batch_size or not self._drop_last:
+                yield indices
+
+    def _own_batches(self, place: Place) -> Iterator[tuple[int, list[Any]]]:
+        size, step, key = len(self._dataset), self.batch_size, place.key(Purpose.SHUFFLE)
+        assert step is not None
+        stride = max(_INDICES_AT_ONCE // step, 1) * step
+        for first in range(place.position, size, stride):
+            last = min(first + stride, size)
+            block = shuffled(size, key, first, last) if self._shuffle else list(range(first, last))
+            for start in range(0, len(block), step):
+                if start + step <= len(block) or not self._drop_last:
+                    yield first + start, block[start : start + step]
+
+
+def _plain(index: Any) -> Any:
+    return index.tolist() if isinstance(index, (Tensor, np.generic)) and not index.ndim else index

@@ -1,0 +1,192 @@
+"""`map` and `imap`: apply a function to each item once, on some rank, and keep the order."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from abreast.comm import rows
+from abreast.comm.channel import Channel
+from abreast.comm.fingerprint import Call
+from abreast.comm.objects import check_rank
+from abreast.data.loader import Loader, same_order
+from abreast.errors import ConfigError, call_site
+from abreast.order.seeds import Purpose, derive
+from abreast.randomness import Snapshot, seed_all
+
+# How far `imap` runs ahead, for each rank.
+_BATCHES_AHEAD = 4
+_ITEMS_AHEAD = 32
+_CLAIM_SECONDS = 0.002
+
+_Numbered = list[tuple[Any, Any]]
+
+
+class Mapper:
+    """`store` holds the counter from which ranks claim items."""
+
+    def __init__(self, channel: Channel, store: dist.Store | None) -> None:
+        self._channel, self._store = channel, store
+
+    def map(
+        self, fn: Callable[[Any], Any], items: Any, seed: int, dst: int | None, pad: float | None
+    ) -> Any:
+        results = list(self._results("world.map(fn, items)", fn, items, seed, dst, bounded=False))
+        if dst is not None and dst != self._channel.rank:
+            return None
+        return _join(results, pad) if isinstance(items, Loader) and results else results
+
+    def imap(
+        self, fn: Callable[[Any], Any], items: Any, seed: int, dst: int | None
+    ) -> Iterator[Any]:
+        return self._results("world.imap(fn, items)", fn, items, seed, dst, bounded=True)
+
+    def _results(
+        self,
+        name: str,
+        fn: Callable[[Any], Any],
+        items: Any,
+        seed: int,
+        dst: int | None,
+        bounded: bool,
+    ) -> Iterator[Any]:
+        channel = self._channel
+        channel.enter(name)
+        if dst is not None:
+            name = f"{name[:-1]}, dst={check_rank(channel, 'dst', dst)})"
+        if isinstance(items, (DataLoader, Set, Mapping)) or not (
+            isinstance(items, Iterable) or hasattr(items, "__getitem__")
+        ):
+            raise ConfigError(
+                f"{name} at {call_site()} cannot take a {type(items).__name__}. It takes "
+                "`world.loader(dataset, batch_size)`, or a list or the like, in the same order "
+                "on every rank."
+            )
+        if isinstance(items, Loader):
+            window = _BATCHES_AHEAD * channel.size if bounded else sys.maxsize
+            rounds = self._over_loader(name, fn, items, window)
+        else:
+            window = _ITEMS_AHEAD * channel.size if bounded else sys.maxsize
+            rounds = self._over_items(name, fn, items, window, derive(seed, Purpose.MAP))
+        return self._in_order(name, rounds, dst)
+
+    def _in_order(
+        self, name: str, rounds: Iterator[tuple[Call, _Numbered]], dst: int | None
+    ) -> Iterator[Any]:
+        for call, own in rounds:
+            reports = self._channel.gather(call, own, dst=dst, users=True)
+            numbered = sorted((pair for theirs in reports for pair in theirs), key=lambda p: p[0])
+            yield from (result for _, result in numbered)
+            self._channel.enter(name)
+
+    def _apply(self, fn: Callable[[Any], Any], item: Any, seed: int, size: int | None) -> Any:
+        channel = self._channel
+        seed_all(seed, channel.device)
+        with channel.scope.by_itself(size):
+            result = fn(item)
+        channel.pulse.work += 1
+        return result
+
+    def _over_loader(
+        self, name: str, fn: Callable[[Any], Any], loader: Loader, window: int
+    ) -> Iterator[tuple[Call, _Numbered]]:
+        with closing(loader.sweep(name)) as batches:
+            count = window
+            while count == window:
+                own, count, digest = [], 0, 0
+                for count, dealt in enumerate(islice(batches, window), 1):
+                    digest = derive(digest, dealt.digest or 0)
+                    with Snapshot(self._channel.device), torch.no_grad():
+                        for piece in dealt.pieces:
+                            seed = derive(piece.seed, Purpose.MAP)
+                            result = self._apply(fn, piece.data, seed, piece.size)
+                            own.append(((count, piece.number), result))
+                yield same_order(name, digest), own
+
+    def _over_items(
+        self, name: str, fn: Callable[[Any], Any], items: Any, window: int, key: int
+    ) -> Iterator[tuple[Call, _Numbered]]:
+        channel = self._channel
+        for start, numbers, content in _windows(items, window):
+            length = len(items) if content is items else start + len(numbers)
+            call = Call(
+                name, (("len(items)", str(length)),), "Every rank must pass the same items."
+            )
+            channel.exchange(call)
+            counter, own = f"map/{channel.pulse.entered}", []
+            with Snapshot(channel.device):
+                for place in self._claim(call, counter, len(numbers)):
+                    seed = derive(key, start + place)
+                    own.append((place, self._apply(fn, content[numbers[place]], seed, None)))
+            yield call, own
+            if channel.rank == 0 and channel.size > 1 and self._store is not None:
+                self._store.delete_key(counter)
+
+    def _claim(self, call: Call, counter: str, total: int) -> Iterator[int]:
+        """Yield the places that fall to this rank, which takes the next whenever it is free."""
+        channel = self._channel
+        if channel.size == 1 or self._store is None:
+            yield from range(total)
+            return
+        amount = 1
+        while True:
+            with channel.pulse.asking_rank_0(call):
+                stop = self._store.add(counter, amount)
+            started = time.monotonic()
+            yield from range(stop - amount, min(stop, total))
+            if stop >= total:
+                return
+            # A claim is a round trip, so take more at once of items that are quicker than that.
+            is_quick = time.monotonic() - started < _CLAIM_SECONDS
+            fair = (total - stop) // (4 * channel.size)
+            amount = max(1, min(2 * amount if is_quick else amount // 2, fair))
+
+
+def _windows(items: Any, window: int) -> Iterator[tuple[int, range, Sequence[Any]]]:
+    """Yield the number of each window's first item, and which items of what it consists of."""
+    if hasattr(items, "__getitem__") and hasattr(items, "__len__") and not _is_stream(items):
+        for start in range(0, len(items) or 1, window):
+            yield start, range(start, min(start + window, len(items))), items
+        return
+    stream, start = iter(items), 0
+    while True:
+        content = list(islice(stream, window))
+        yield start, range(len(content)), content
+        if len(content) < window:
+            return
+        start += window
+
+
+def _is_stream(items: Any) -> bool:
+    # A pandas column is indexed by label, not by position.
+    return isinstance(items, torch.utils.data.IterableDataset) or hasattr(items, "iloc")
+
+
+def _join(results: list[Any], pad: float | None) -> Any:
+    name = "world.map(fn, loader)"
+    parts = [rows.split(result, name, 0) for result in results]
+    structure = parts[0][1]
+    paths = structure.paths("fn(piece)")
+
+    def complain(path: str, found: Mapping[int, str], advice: str) -> ConfigError:
+        first = {text: place for place, text in reversed(found.items())}
+        examples = [f"  piece {place}: {text}" for text, place in list(first.items())[::-1][:4]]
+        table = "\n".join(examples)
+        return ConfigError(f"{name} at {call_site()} cannot join {path}.\n\n{table}\n\n{advice}")
+
+    outlines = {place: ", ".join(theirs.paths("x")) for place, (_, theirs) in enumerate(parts)}
+    if len(set(outlines.values())) > 1:
+        raise complain("its results", outlines, "fn must return the same structure every time.")
+    columns = zip(*(leaves for leaves, _ in parts), strict=True)
+    return structure.rebuild(
+        rows.join(column, path, 0, pad, complain)
+        for column, path in zip(columns, paths, strict=True)
+    )

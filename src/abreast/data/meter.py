@@ -1,0 +1,89 @@
+"""Running means of metrics, over steps and ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from abreast.comm.channel import Channel
+from abreast.comm.fingerprint import Call
+from abreast.comm.reductions import as_count
+from abreast.errors import ConfigError, call_site
+
+_MEAN = Call("meter.mean()")
+_MOST_PENDING = 1024
+
+_Sums = dict[Any, tuple[Fraction, Fraction, float]]
+"""For each key: the weighted sum of finite values, the sum of weights, the sum of other values."""
+
+
+class Meter:
+    """Weighted means by key. The sums are exact, so who added what, and when, cannot matter."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._pending: list[tuple[Hashable, Any, Any]] = []
+        self._sums: _Sums = {}
+
+    def add(self, values: Mapping[Any, Any], count: float | Tensor | None = None) -> None:
+        """Record means over `count` things: by default the piece's samples, or else one.
+
+        This is local, and does not wait for the device.
+        """
+        if not isinstance(values, Mapping):
+            raise ConfigError(f'meter.add at {call_site()} takes a dict, such as {{"loss": loss}}.')
+        weight = (self._channel.scope.rows or 1) if count is None else _keep("count", count)
+        if not isinstance(weight, Tensor):
+            as_count(weight)
+        self._pending += [(key, _keep(repr(key), value), weight) for key, value in values.items()]
+        if len(self._pending) >= _MOST_PENDING:
+            self._settle()
+
+    def mean(self) -> dict[Any, float]:
+        """Return each key's mean since the last reset, over the ranks that had it. A collective."""
+        self._channel.enter(_MEAN.name)
+        self._settle()
+        sums: _Sums = {}
+        for theirs in self._channel.gather(_MEAN, self._sums):
+            for key, terms in theirs.items():
+                _accumulate(sums, key, *terms)
+        return {
+            key: (other or float(total / weight)) if weight else math.nan
+            for key, (total, weight, other) in sums.items()
+        }
+
+    def reset(self) -> None:
+        self._pending, self._sums = [], {}
+
+    def _settle(self) -> None:
+        pending, self._pending = self._pending, []
+        for key, kept, count in pending:
+            value, weight = float(kept), Fraction(as_count(count))
+            if math.isfinite(value) or not weight:
+                _accumulate(self._sums, key, weight and weight * Fraction(value), weight, 0.0)
+            else:
+                _accumulate(self._sums, key, Fraction(), weight, value)
+
+
+def _accumulate(
+    sums: _Sums, key: Hashable, total: Fraction, weight: Fraction, other: float
+) -> None:
+    before = sums.get(key, (Fraction(), Fraction(), 0.0))
+    sums[key] = before[0] + total, before[1] + weight, before[2] + other
+
+
+def _keep(name: str, value: Any) -> Any:
+    """Return one real number, or a copy of it that stays on its device for now."""
+    if isinstance(value, (Tensor, np.ndarray, np.generic)) and math.prod(value.shape) == 1:
+        if isinstance(value, Tensor) and not value.is_cpu:
+            return value.detach().clone()
+        value = value.item()
+    if not isinstance(value, (int, float)):
+        what = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
+        raise ConfigError(f"meter.add at {call_site()} needs one number for {name}, not {what}.")
+    return value

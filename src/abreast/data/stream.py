@@ -1,0 +1,157 @@
+"""Read an `IterableDataset`: every rank reads all of it, and keeps its share."""
+
+from __future__ import annotations
+
+import copy
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from abreast.comm.codec import is_plain, raw
+from abreast.data.source import Dealer, Dealt, Place, batches_in, forward_epoch, length_of
+from abreast.data.workers import Workers
+from abreast.nested import flatten
+from abreast.order.seeds import Purpose, derive
+from abreast.randomness import Snapshot, seed_all
+
+
+class Stream:
+    """An iterable whose every item draws random numbers that depend on its position alone.
+
+    It starts at `position`: from `bookmark` if it keeps a state of its own, else by skipping.
+    """
+
+    def __init__(self, iterable: Iterable[Any], key: int, position: int, bookmark: Any) -> None:
+        self._iterable: Any = iterable
+        self._key, self.position = key, 0
+        if bookmark is not None:
+            self._iterable.load_state_dict(copy.deepcopy(bookmark))
+            self.position = position
+        with Snapshot():
+            seed_all(derive(key))
+            self._items = iter(iterable)
+        while self.position < position and self.take(min(position - self.position, 64)):
+            pass
+
+    def take(self, most: int) -> list[Any]:
+        items: list[Any] = []
+        with Snapshot():
+            for _ in range(most):
+                seed_all(derive(self._key, self.position))
+                try:
+                    items.append(next(self._items))
+                except StopIteration:
+                    break
+                self.position += 1
+        return items
+
+    def bookmark(self) -> Any:
+        if hasattr(self._iterable, "state_dict") and hasattr(self._iterable, "load_state_dict"):
+            return copy.deepcopy(self._iterable.state_dict())
+        return None
+
+
+class _Order(NamedTuple):
+    """Asks for the next batch. Number 0 opens the stream."""
+
+    number: int
+    place: Place
+    dealer: Dealer
+    reading: int
+    """Tells apart iterations that are under way at once."""
+
+
+class _Reader:
+    """Reads batches, here or in a worker."""
+
+    def __init__(
+        self, dataset: Any, batch_size: int, drop_last: bool, collate: Callable[[list[Any]], Any]
+    ) -> None:
+        self._dataset, self._batch_size, self._drop_last = dataset, batch_size, drop_last
+        self._collate = collate
+        self.streams: dict[int, Stream] = {}
+
+    def __getitem__(self, order: _Order) -> tuple[Any, ...] | None:
+        place = order.place
+        if order.number == 0:
+            with Snapshot():
+                seed_all(place.key(Purpose.SAMPLER))
+                forward_epoch(place.epoch, self._dataset)
+            key = place.key(Purpose.SAMPLE)
+            self.streams[order.reading] = Stream(self._dataset, key, place.position, place.bookmark)
+        stream = self.streams.get(order.reading)
+        samples = stream.take(self._batch_size) if stream else []
+        if not stream or len(samples) < (self._batch_size if self._drop_last else 1):
+            self.streams.pop(order.reading, None)
+            return None
+        start, digest, data = stream.position - len(samples), _digest(samples), []
+        with Snapshot():
+            for cut in order.dealer.cuts(order.number, len(samples)):
+                seed_all(derive(place.key(Purpose.COLLATE), start + cut.start))
+                data.append(self._collate(samples[cut.start : cut.stop]))
+        return start, len(samples), data, stream.bookmark(), digest
+
+
+def _digest(samples: list[Any]) -> int:
+    """Sum up a batch by its ends: enough to notice a stream that shards itself."""
+    digest = len(samples)
+    for leaf in flatten((samples[0], samples[-1]))[0]:
+        if isinstance(leaf, Tensor):
+            digest = zlib.crc32(raw(leaf), digest) if is_plain(leaf) else digest
+        elif isinstance(leaf, (str, bytes, int, float)):
+            digest = zlib.crc32(ascii(leaf).encode(), digest)
+        elif hasattr(leaf, "tobytes") and getattr(leaf, "dtype", None) != np.dtype(object):
+            digest = zlib.crc32(leaf.tobytes(), digest)
+    return digest
+
+
+class StreamSource:
+    may_differ = True
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        drop_last: bool,
+        collate: Callable[[list[Any]], Any] | None,
+        options: dict[str, Any],
+    ) -> None:
+        self._dataset, self._drop_last = dataset, drop_last
+        self.batch_size: int | None = batch_size
+        self._reader = _Reader(dataset, batch_size, drop_last, collate or default_collate)
+        # A stream cannot be divided without being read, and one that divides itself among
+        # workers would give an order that depends on their number. So one worker reads it.
+        one = {"num_workers": min(options.get("num_workers", 0), 1)}
+        self._workers = Workers(self._reader, dataset, options | one)
+        self._readings = count()
+
+    def identity(self) -> dict[str, Any]:
+        return {"length": length_of(self._dataset), "order": "stream"}
+
+    def count_batches(self) -> int | None:
+        return batches_in(length_of(self._dataset), self.batch_size or 1, self._drop_last)
+
+    def is_through(self, position: int) -> bool:
+        return False
+
+    def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
+        reading, key = next(self._readings), place.key(Purpose.LOOP)
+        orders: Iterator[_Order] = (_Order(number, place, dealer, reading) for number in count())
+        try:
+            with closing(self._workers.load(orders)) as loaded:
+                for number, batch in enumerate(loaded):
+                    if batch is None:
+                        return
+                    start, size, data, bookmark, digest = batch
+                    indices, cuts = list(range(start, start + size)), dealer.cuts(number, size)
+                    dealt = dealer.assemble(key, start, indices, cuts, data)
+                    yield dealt._replace(bookmark=bookmark, digest=digest)
+        finally:
+            self._reader.streams.pop(reading, None)

@@ -1,0 +1,48 @@
+"""Who listens to what, so that a lower layer can be heard without knowing by whom."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec
+
+from abreast.scope import Loop
+
+_Arguments = ParamSpec("_Arguments")
+
+
+class Event(Generic[_Arguments]):
+    """Calls its listeners in the order in which they came. Their errors go to the caller."""
+
+    def __init__(self) -> None:
+        self._listeners: tuple[Callable[_Arguments, None], ...] = ()
+
+    def listen(self, listener: Callable[_Arguments, None]) -> None:
+        self._listeners = (*self._listeners, listener)
+
+    def forget(self, listener: Callable[_Arguments, None]) -> None:
+        self._listeners = tuple(other for other in self._listeners if other != listener)
+
+    def emit(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        for listener in self._listeners:
+            listener(*args, **kwargs)
+
+
+class Events:
+    """Everything that can be listened to, in the order in which it happens."""
+
+    def __init__(self) -> None:
+        self.batch_due: Event[[object]] = Event()
+        """This loader is about to hand out a batch."""
+        self.loop_began: Event[[Loop]] = Event()
+        self.piece_began: Event[[Loop]] = Event()
+        self.piece_ended: Event[[Loop]] = Event()
+        self.loop_closing: Event[[Loop]] = Event()
+        """This rank is through. Now is the time to add to `loop.note`."""
+        self.loop_ended: Event[[Loop, list[dict[str, Any]]]] = Event()
+        """All ranks are through, and these are their notes."""
+        self.loop_left: Event[[Loop]] = Event()
+        """A rank left the loop early, so it comes to nothing. Put back what it changed."""
+        self.loader_ran_out: Event[[object]] = Event()
+        """An iteration over this loader came to its end."""
+        self.workers_wanted: Event[[int]] = Event()
+        """A loader starts this many worker processes on each rank."""

@@ -1,0 +1,1 @@
+"""Start ranks on this host and supervise them. Nothing here imports torch."""

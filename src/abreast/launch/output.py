@@ -1,0 +1,46 @@
+"""Pass a rank's output on in whole lines, so that ranks never garble each other's."""
+
+from __future__ import annotations
+
+import codecs
+import locale
+from contextlib import suppress
+from typing import BinaryIO, TextIO
+
+_LONGEST_LINE = 16 * 2**20
+
+
+class Relay:
+    """Copies one stream of one rank to `target`, and to `log` if there is one."""
+
+    def __init__(self, target: TextIO, log: BinaryIO | None) -> None:
+        self._target = target
+        self._log = log
+        self._partial = bytearray()
+        self._decoder = codecs.getincrementaldecoder(locale.getpreferredencoding(False))("replace")
+
+    def feed(self, data: bytes) -> None:
+        # A carriage return ends a line too: progress bars draw with it.
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if end or len(self._partial) > _LONGEST_LINE:
+            self._write(bytes(self._partial) + data[:end])
+            self._partial.clear()
+        self._partial += data[end:]
+
+    def finish(self) -> None:
+        if self._partial:
+            self.feed(b"\n")
+
+    def _write(self, lines: bytes) -> None:
+        # A reader that has gone (`| head`) or a full disk is no reason to lose the run.
+        if self._log is not None:
+            with suppress(OSError):
+                self._log.write(lines)
+        with suppress(OSError):
+            # A notebook's streams take only text.
+            if hasattr(self._target, "buffer"):
+                self._target.flush()
+                self._target.buffer.write(lines)
+            else:
+                self._target.write(self._decoder.decode(lines))
+            self._target.flush()

@@ -1,0 +1,81 @@
+"""Start a rank's process, and see to it that none outlives its supervisor."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+
+class Process(Protocol):
+    """As much of `subprocess.Popen` as the supervisor uses. It leads a process group."""
+
+    @property
+    def pid(self) -> int: ...
+    def poll(self) -> int | None: ...
+    def wait(self) -> int: ...
+
+
+class Request(NamedTuple):
+    """What a rank's process starts with."""
+
+    arguments: Sequence[str]
+    """Those of `abreast.launch.rank`."""
+    environment: Mapping[str, str]
+    stdout: int
+    stderr: int
+    descriptors: Sequence[int]
+    """Further ones that it inherits, under the same numbers."""
+
+
+Starter = Callable[[Request], Process]
+
+
+def spawn(request: Request) -> Process:
+    """Start a rank in a fresh interpreter and a session of its own."""
+    return subprocess.Popen(
+        [sys.executable, "-u", "-m", "abreast.launch.rank", *request.arguments],
+        env=request.environment,
+        stdin=None if request.environment["RANK"] == "0" else subprocess.DEVNULL,
+        stdout=request.stdout,
+        stderr=request.stderr,
+        pass_fds=request.descriptors,
+        start_new_session=True,
+    )
+
+
+def signal_group(process: Process, number: int) -> None:
+    """Signal a rank and what it started, if any of them is left."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)
+
+
+class Guardian:
+    """A shell that kills the ranks' process groups if the supervisor dies without doing so.
+
+    It waits for the end of a pipe that only the supervisor holds, so it works after SIGKILL,
+    and on ranks that are stopped or stuck in native code.
+    """
+
+    _SCRIPT = 'while read -r g; do all="$all -$g"; done; kill -s KILL -- $all'
+
+    def __init__(self) -> None:
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", self._SCRIPT],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def watch(self, process: Process) -> None:
+        assert self._shell.stdin is not None
+        self._shell.stdin.write(b"%d\n" % process.pid)
+
+    def dismiss(self) -> None:
+        with self._shell:
+            self._shell.kill()

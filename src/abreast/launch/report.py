@@ -1,0 +1,116 @@
+"""Turn what became of each rank into one short report."""
+
+from __future__ import annotations
+
+import os
+import signal
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from abreast.errors import (
+    AbreastError,
+    RankFailed,
+    group_ranks,
+    is_machinery,
+    is_users,
+    name_ranks,
+    rank_table,
+)
+
+_MOST_FRAMES = 6
+_MOST_LINES = 31
+_SIGNAL_HINTS = {
+    "SIGKILL": "If nobody sent it, the kernel ran out of memory: see `dmesg`.",
+    "SIGSEGV": "Native code crashed.",
+    "SIGABRT": "Native code gave up.",
+    "SIGBUS": "A mapped file could not be read or grown: is /dev/shm or a disk full?",
+}
+
+
+class Story(NamedTuple):
+    """Why one rank failed. Ranks with the same `summary` are reported together."""
+
+    summary: str
+    headline: str
+    """What follows the rank's name, such as `raised at train.py:41`."""
+    details: str = ""
+    echo: bool = False
+    """Whether it only follows from another rank's failure."""
+
+
+def story_of_exception(error: BaseException) -> Story:
+    """Tell of an exception in a few lines, with the user's frames and without the machinery's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    message = _message(error)
+    lines = format_frames(frames)
+    if lines:
+        lines.insert(0, "Traceback (most recent call last):")
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    ending = [f"(after {_message(cause).splitlines()[0]})"] if cause is not None else []
+    lines += _clip(message.splitlines(), _MOST_LINES - len(lines) - len(ending)) + ending
+
+    own = [f for f in frames if is_users(f.filename)] or frames
+    site = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+    # An error about the ranks names each one's line itself, so it is one story wherever raised.
+    summary = message if isinstance(error, AbreastError) else message + site
+    echo = any(isinstance(e, RankFailed) and e.rank is not None for e in (error, cause))
+    return Story(summary, f"raised{site}", "\n".join(lines), echo)
+
+
+def story_of_exit(code: int) -> Story:
+    """Tell of a process that ended with `code`, which is negative for a signal."""
+    if code > 0:
+        return Story(f"exited with code {code}", f"exited with code {code}")
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    return Story(f"killed by {name}", f"was killed by {name}", _SIGNAL_HINTS.get(name, ""))
+
+
+def format_frames(frames: Sequence[traceback.FrameSummary], most: int = _MOST_FRAMES) -> list[str]:
+    """Format at most `most` frames: the user's innermost, then the very last if a library's."""
+    chosen = [f for f in frames if is_users(f.filename)]
+    chosen = chosen or [f for f in frames if not is_machinery(f.filename)]
+    ours = f"{os.sep}abreast{os.sep}"
+    if frames and frames[-1] not in chosen[-1:] and ours not in frames[-1].filename:
+        chosen.append(frames[-1])
+    lines = []
+    for frame in chosen[-most:]:
+        lines.append(f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}')
+        if frame.line:
+            lines.append(f"    {frame.line}")
+    return lines
+
+
+def first_cause(stories: Mapping[int, Story]) -> int:
+    """Return the rank whose failure came first. `stories` is in the order of their arrival."""
+    return next((rank for rank, story in stories.items() if not story.echo), next(iter(stories)))
+
+
+def compose(stories: Mapping[int, Story]) -> str:
+    """Report the first cause in full and any other in a line. Under 40 lines at any size."""
+    first = stories[first_cause(stories)]
+    if first.echo:
+        return first.summary
+    causes = {rank: story.summary for rank, story in stories.items() if not story.echo}
+    same = group_ranks(causes)[first.summary]
+    headline = first.headline.replace("was ", "were ", 1) if same[1:] else first.headline
+    parts = [f"{name_ranks(same)} {headline}.", first.details]
+    others = {r: text.splitlines()[0][:160] for r, text in causes.items() if r not in same}
+    if others:
+        parts += ["Other failures:", rank_table(others, most=3)]
+    return "\n".join(part for part in parts if part)
+
+
+def _message(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).rstrip()
+
+
+def _clip(lines: list[str], most: int) -> list[str]:
+    if len(lines) <= most:
+        return lines
+    head = most // 2
+    tail = most - head - 1
+    return [*lines[:head], f"[{len(lines) - head - tail} lines left out]", *lines[-tail:]]

@@ -1,0 +1,271 @@
+"""Run N ranks on this host to their end, and end all of them when one fails."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import selectors
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from abreast.launch import link
+from abreast.launch.output import Relay
+from abreast.launch.processes import Guardian, Process, Request, Starter, signal_group, spawn
+from abreast.launch.report import Story, compose, first_cause, story_of_exit
+
+PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+# Seconds after a failure. Ranks that wait for the failed one leave by themselves before these.
+_TERMINATE_AFTER = 0.6
+_KILL_AFTER = 1.2
+# Seconds for the user's own clean-up, after Ctrl-C or a checkpoint on preemption.
+_CLEAN_UP = 5.0
+_TICK = 0.05
+
+
+@dataclass
+class Rank:
+    """What the supervisor knows of one rank."""
+
+    process: Process
+    log: BinaryIO | None
+    code: int | None = None
+    joining: bool = False
+    joined: bool = False
+    result: bytes | None = None
+    exception: bytes | None = None
+    received: bytearray = field(default_factory=bytearray)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a run ended."""
+
+    code: int
+    report: str = ""
+    culprit: int | None = None
+    stopped: bool = False
+    """Whether it was asked to stop, so that starting it again would be wrong."""
+
+
+class Supervisor:
+    """One attempt at a run. `task` and `descriptors` go to `abreast.launch.rank`."""
+
+    def __init__(
+        self,
+        task: Sequence[str],
+        size: int,
+        *,
+        descriptors: Sequence[int] = (),
+        log_dir: Path | None = None,
+        start: Starter = spawn,
+    ) -> None:
+        self._task, self._size, self._descriptors = task, size, descriptors
+        self._log_dir, self._start = log_dir, start
+        self.ranks: list[Rank] = []
+        self._stories: dict[int, Story] = {}
+        self._stopped_by: int | None = None
+        self._sent: set[int] = set()
+        self._due: dict[int, float] = {}
+
+    def run(self) -> Outcome:
+        """Return once every rank, and everything that a rank started, has ended."""
+        with ExitStack() as stack:
+            self._selector = stack.enter_context(selectors.DefaultSelector())
+            guardian = Guardian()
+            stack.callback(guardian.dismiss)
+            # Bound from here on, so nobody else is given the port. Rank 0 listens on it. Since
+            # it may be reused, a script that calls `init_process_group` itself can listen too.
+            store = stack.enter_context(socket.socket())
+            store.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            store.bind(("127.0.0.1", 0))
+            environment = _environment(self._size, store.getsockname()[1])
+            try:
+                for number in range(self._size):
+                    guardian.watch(self._start_rank(number, environment, store, stack))
+                while any(rank.code is None for rank in self.ranks):
+                    try:
+                        self._tick()
+                    except KeyboardInterrupt:
+                        self.stop(signal.SIGINT)
+            finally:
+                self.signal_all(signal.SIGKILL)
+                for rank in self.ranks:
+                    rank.process.wait()
+                self._drain()
+        return self._outcome()
+
+    def stop(self, number: int) -> None:
+        """Pass on a signal that asks the run to stop. It is safe in a signal handler."""
+        again = self._stopped_by == number
+        self._stopped_by = number
+        if number in PREEMPTION_SIGNALS:
+            # Not to their workers, which must keep loading until the checkpoint.
+            self._sent.add(number)
+            for rank in self.ranks:
+                if rank.code is None:
+                    with suppress(ProcessLookupError):
+                        os.kill(rank.process.pid, number)
+        else:
+            self.signal_all(signal.SIGKILL if again else number)
+            self._schedule(signal.SIGKILL, _CLEAN_UP)
+
+    def signal_all(self, number: int) -> None:
+        self._sent.add(number)
+        for rank in self.ranks:
+            if rank.code is None:
+                signal_group(rank.process, number)
+
+    def _start_rank(
+        self, number: int, common: dict[str, str], store: socket.socket, stack: ExitStack
+    ) -> Process:
+        environment = {**common, "RANK": str(number), "LOCAL_RANK": str(number)}
+        descriptors = list(self._descriptors)
+        if number == 0:
+            environment[link.STORE_SOCKET] = str(store.fileno())
+            descriptors.append(store.fileno())
+        log = None
+        if self._log_dir is not None:
+            log = stack.enter_context((self._log_dir / f"rank{number}.log").open("ab", 0))
+        out, err = Relay(sys.stdout, log), Relay(sys.stderr, log)
+        stack.callback(err.finish)
+        stack.callback(out.finish)
+
+        with ExitStack() as ours:
+
+            def pipe(reader: Callable[[bytes], None]) -> int:
+                read, write = os.pipe()
+                stack.callback(os.close, read)
+                ours.callback(os.close, write)
+                self._selector.register(read, selectors.EVENT_READ, reader)
+                return write
+
+            own = pipe(partial(self._hear, number))
+            arguments = [str(own), *self._task]
+            process = self._start(
+                Request(arguments, environment, pipe(out.feed), pipe(err.feed), [own, *descriptors])
+            )
+            self.ranks.append(Rank(process, log))
+        if self._stopped_by is not None:
+            signal_group(process, self._stopped_by)
+        return process
+
+    def _tick(self) -> None:
+        self._read(_TICK)
+        for number, rank in enumerate(self.ranks):
+            if rank.code is None and (code := rank.process.poll()) is not None:
+                # Now, while the group's number cannot yet belong to anyone else.
+                signal_group(rank.process, signal.SIGKILL)
+                self._drain()
+                rank.code = code
+                self._ended(number, code)
+        if any(rank.joining for rank in self.ranks) and not self._stories:
+            for number, rank in enumerate(self.ranks):
+                if rank.code == 0 and not rank.joined:
+                    left = "left before `abreast.init()`, where the others wait for it"
+                    self._fail(number, Story(left, left))
+        for due, moment in list(self._due.items()):
+            if time.monotonic() >= moment:
+                del self._due[due]
+                self.signal_all(due)
+
+    def _read(self, patience: float) -> bool:
+        ready = self._selector.select(patience)
+        for key, _ in ready:
+            if data := os.read(key.fd, 2**16):
+                key.data(data)
+            else:
+                self._selector.unregister(key.fd)
+        return bool(ready)
+
+    def _drain(self) -> None:
+        # A pipe holds one read's worth. The bound is for ranks that are still writing.
+        for _ in range(16):
+            if not self._read(0):
+                return
+
+    def _hear(self, number: int, data: bytes) -> None:
+        rank = self.ranks[number]
+        rank.received += data
+        for topic, content in link.take_messages(rank.received):
+            rank.joining |= topic == "joining"
+            rank.joined |= topic == "joined"
+            if topic == "returned":
+                rank.result = content
+            elif topic == "raised":
+                story, whole, rank.exception = content
+                if rank.log is not None:
+                    with suppress(OSError):
+                        rank.log.write(whole.encode(errors="replace"))
+                # What a rank says as we end it, such as that its workers died, is no cause.
+                if signal.SIGINT not in self._sent and not self._is_ending():
+                    self._fail(number, story)
+
+    def _is_ending(self) -> bool:
+        return bool(self._stories) and signal.SIGTERM not in self._due
+
+    def _ended(self, number: int, code: int) -> None:
+        if code == link.PREEMPTED:
+            self._schedule(signal.SIGKILL, _CLEAN_UP)
+        elif -code in self._sent or signal.SIGINT in self._sent:
+            self._schedule(
+                signal.SIGKILL, _CLEAN_UP if signal.SIGINT in self._sent else _KILL_AFTER
+            )
+        elif code != 0 and number not in self._stories and not self._is_ending():
+            if -code in PREEMPTION_SIGNALS:
+                self._stopped_by = -code
+            self._fail(number, story_of_exit(code))
+
+    def _fail(self, number: int, story: Story) -> None:
+        if not self._stories:
+            self._schedule(signal.SIGTERM, _TERMINATE_AFTER)
+            self._schedule(signal.SIGKILL, _KILL_AFTER)
+        self._stories[number] = story
+
+    def _schedule(self, number: int, delay: float) -> None:
+        moment = time.monotonic() + delay
+        self._due[number] = min(moment, self._due.get(number, moment))
+
+    def _outcome(self) -> Outcome:
+        codes = [rank.code or 0 for rank in self.ranks]
+        stopped = self._stopped_by is not None
+        culprit = first_cause(self._stories) if self._stories else None
+        if culprit is not None and not self._stories[culprit].echo:
+            code = 1 if self.ranks[culprit].exception else codes[culprit] or 1
+            return Outcome(
+                code if code > 0 else 128 - code, compose(self._stories), culprit, stopped
+            )
+        if link.PREEMPTED in codes:
+            return Outcome(link.PREEMPTED, stopped=True)
+        if self._stopped_by is not None and any(codes):
+            name = signal.Signals(self._stopped_by).name
+            return Outcome(128 + self._stopped_by, f"stopped by {name}.", stopped=True)
+        if culprit is not None:
+            return Outcome(1, compose(self._stories), culprit)
+        return Outcome(0)
+
+
+def _environment(size: int, port: int) -> dict[str, str]:
+    # An outer torchrun's variables would send the ranks to its store.
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("TORCHELASTIC_", "PET_")) and name != link.STORE_SOCKET
+    }
+    return inherited | {
+        "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(size),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "NCCL_SOCKET_IFNAME": "lo",
+        link.SECRET: secrets.token_hex(32),
+    }

@@ -1,0 +1,130 @@
+"""Seed, save and put back the global generators of torch, NumPy and `random` as one.
+
+This runs several times a step, so it takes the quick way into each generator.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+_Item = TypeVar("_Item")
+
+CPU = torch.device("cpu")
+
+# NumPy's Mersenne Twister is 624 words and a position.
+_TWISTER_BYTES = 625 * 4
+
+
+def seed_all(seed: int, device: torch.device = CPU) -> None:
+    """Seed every generator from 64 bits, `device`'s included."""
+    # torch and NumPy run the same algorithm on 32 bits of seed: give each its own half.
+    torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
+    np.random.seed(seed >> 32)
+    random.seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+class Snapshot:
+    """The generators' state at one moment. As a context manager, it is put back on leaving."""
+
+    __slots__ = ("_device", "_numpy", "_on_device", "_python", "_torch")
+
+    def __init__(self, device: torch.device = CPU) -> None:
+        self._device = device
+        self._torch = torch.default_generator.get_state()
+        self._numpy = _copy_numpy()
+        self._python = random.getstate()
+        if device.type != "cpu":
+            self._on_device = torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        torch.default_generator.set_state(self._torch)
+        _restore_numpy(self._numpy)
+        random.setstate(self._python)
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.restore()
+
+
+class _Twister(NamedTuple):
+    generator: np.random.MT19937
+    words: bytes
+
+
+def _copy_numpy() -> Any:
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
+    if type(generator) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    # `get_state` and `set_state` take a hundred times as long as copying the words.
+    address = generator.ctypes.state_address
+    words = ctypes.string_at(address, _TWISTER_BYTES)
+    # Normal deviates come in pairs, and the words do not hold a spare one. If there is one, it
+    # is handed out without a change to them.
+    deviate = np.random.standard_normal()
+    if ctypes.string_at(address, _TWISTER_BYTES) == words:
+        state = {**np.random.get_state(legacy=False), "has_gauss": 1, "gauss": deviate}
+        np.random.set_state(state)
+        return state
+    twister = _Twister(generator, words)
+    _restore_numpy(twister)
+    return twister
+
+
+def _restore_numpy(state: Any) -> None:
+    if isinstance(state, _Twister):
+        ctypes.memmove(state.generator.ctypes.state_address, state.words, _TWISTER_BYTES)
+        # This also drops a spare deviate.
+        np.random.set_bit_generator(state.generator)  # type: ignore[attr-defined,unused-ignore]
+    else:
+        np.random.set_state(state)
+
+
+def with_own_numbers(items: Iterable[_Item], seed: int) -> Iterator[_Item]:
+    """Iterate with a random stream of its own, which neither sees nor moves the caller's."""
+    with Snapshot():
+        seed_all(seed)
+        iterator = iter(items)
+        own = Snapshot()
+    while True:
+        with Snapshot():
+            own.restore()
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return
+            own = Snapshot()
+        yield item
+
+
+def export_state(device: torch.device) -> dict[str, Any]:
+    """Return the generators' state in a form that `torch.load(weights_only=True)` reads."""
+    numpy: dict[str, Any] = dict(np.random.get_state(legacy=False))
+    numpy["state"] = {
+        name: value.tolist() if isinstance(value, np.ndarray) else value
+        for name, value in numpy["state"].items()
+    }
+    state = {"torch": torch.get_rng_state(), "numpy": numpy, "python": random.getstate()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def import_state(state: dict[str, Any], device: torch.device) -> None:
+    """Apply what `export_state` returned, here or on another rank or kind of device."""
+    torch.set_rng_state(state["torch"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)

@@ -1,0 +1,48 @@
+"""Every name of torch's that is not public API. `tests/test_torch_private.py` holds each to
+the behaviour that is relied on, so a new torch that changes one fails there first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+
+def version(tensor: Tensor) -> int:
+    """Return a number that grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy many tensors in one call."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def backward_pass_id() -> int:
+    """Tell the running backward pass from every other."""
+    return torch._C._current_graph_task_id()  # type: ignore[attr-defined,no-any-return,unused-ignore]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass, have `callback` run at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_accumulate(leaf: Node) -> bool:
+    """From within a backward pass, say whether it adds to the `.grad` of this leaf."""
+    try:
+        return bool(torch._C._will_engine_execute_node(leaf))  # type: ignore[attr-defined,unused-ignore]
+    except RuntimeError:  # It is one of the inputs of `autograd.grad`.
+        return False
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """Return the live table of a module's own buffers, which also lists those set to None."""
+    return module._buffers

@@ -1,0 +1,1 @@
+"""Keep replicas equal: their gradients, their BatchNorm statistics and their other buffers."""

@@ -1,0 +1,108 @@
+"""Sum gradients over ranks: large ones where they lie, small ones packed together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast.comm.channel import Channel
+from abreast.comm.transport import Op
+from abreast.torch_private import copy_each
+
+
+class Slot(NamedTuple):
+    """What decides how one parameter's gradient travels."""
+
+    number: int
+    dtype: torch.dtype
+    device: torch.device
+    shape: torch.Size
+    is_contiguous: bool
+
+
+def slot_of(number: int, parameter: Tensor) -> Slot:
+    return Slot(
+        number, parameter.dtype, parameter.device, parameter.shape, parameter.is_contiguous()
+    )
+
+
+class _Bucket(NamedTuple):
+    numbers: list[int]
+    row: Tensor | None
+    """Where they are packed, or None for one gradient that is reduced in place."""
+    views: list[Tensor]
+
+
+class Buckets:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        # A few, since a GAN's models, or experts that are not always used, take turns.
+        self._plan = lru_cache(maxsize=8)(self._make_plan)
+        self._scratch: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+
+    def reduce(
+        self,
+        parameters: Mapping[int, Tensor],
+        gradients: dict[int, Tensor],
+        scale: float = 1.0,
+        op: Op = "sum",
+    ) -> None:
+        """Replace each dense gradient by `op` over every rank's `scale` times its own.
+
+        All ranks pass the same numbers in the same order, and have just made sure of that.
+        """
+        channel = self._channel
+        for bucket in self._plan(tuple([slot_of(n, parameters[n]) for n in gradients])):
+            if bucket.row is None:
+                (number,) = bucket.numbers
+                gradients[number] = gradient = gradients[number].resolve_conj().contiguous()
+                real = _real(gradient)
+                channel.reduce(None, real, real, op, scale)
+            else:
+                members = [gradients[number] for number in bucket.numbers]
+                copy_each(bucket.views, members)
+                channel.reduce(None, bucket.row, bucket.row, op, scale)
+                copy_each(members, bucket.views)
+
+    def _make_plan(self, slots: tuple[Slot, ...]) -> list[_Bucket]:
+        groups = list(_group(slots, self._channel.bucket_bytes))
+        packed = [group for group in groups if group[1:] or not group[0].is_contiguous]
+        plan = []
+        # Buckets travel one after the other, so one scratch tensor serves all of a dtype.
+        for group in sorted(packed, key=_count, reverse=True):
+            key = group[0].dtype, group[0].device
+            if key not in self._scratch or len(self._scratch[key]) < _count(group):
+                self._scratch[key] = torch.empty(_count(group), dtype=key[0], device=key[1])
+            row = self._scratch[key][: _count(group)]
+            parts = row.split([slot.shape.numel() for slot in group])
+            views = [part.view(slot.shape) for part, slot in zip(parts, group, strict=True)]
+            plan.append(_Bucket([slot.number for slot in group], _real(row), views))
+        return plan + [_Bucket([g[0].number], None, []) for g in groups if g not in packed]
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _count(group: list[Slot]) -> int:
+    return sum(slot.shape.numel() for slot in group)
+
+
+def _group(slots: tuple[Slot, ...], most_bytes: int) -> Iterator[list[Slot]]:
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[Slot], int]] = {}
+    for slot in slots:
+        size = slot.shape.numel() * slot.dtype.itemsize
+        if size >= most_bytes // 2:  # Packing it would cost more than a call of its own.
+            yield [slot]
+            continue
+        group, taken = filling.get((slot.dtype, slot.device), ([], 0))
+        if taken + size > most_bytes:
+            yield group
+            group, taken = [], 0
+        group.append(slot)
+        filling[slot.dtype, slot.device] = group, taken + size
+    yield from (group for group, _ in filling.values())

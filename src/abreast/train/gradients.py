@@ -1,0 +1,103 @@
+"""Route each backward pass to the gradient that it belongs to: the loop's, or the flat one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from abreast.comm.channel import Channel
+from abreast.comm.reductions import as_count
+from abreast.errors import ConfigError, call_site
+from abreast.events import Events
+from abreast.scope import Loop
+from abreast.train.exchange import Exchange
+from abreast.train.flat import FlatGradient
+from abreast.train.health import Health
+from abreast.train.looped import LoopGradient
+from abreast.train.parameters import Parameters
+from abreast.train.weighting import run_backward
+
+
+class Gradients:
+    def __init__(
+        self,
+        channel: Channel,
+        events: Events,
+        parameters: Parameters,
+        health: Health,
+        bitwise: bool,
+    ) -> None:
+        self._channel, self._parameters, self._health = channel, parameters, health
+        self._exchange = Exchange(channel)
+        self.flat = FlatGradient(channel, parameters, self._exchange, health, bitwise)
+        self._looped: LoopGradient | None = None
+        self._bitwise = bitwise
+        parameters.on_gradient = self._hear
+        events.loop_began.listen(self._begin)
+        events.piece_began.listen(lambda loop: self._current.begin_piece())
+        events.piece_ended.listen(lambda loop: self._current.end_piece())
+        events.loop_closing.listen(lambda loop: self._current.close())
+        events.loop_ended.listen(self._end)
+        events.loop_left.listen(self._leave)
+
+    def backward(
+        self, loss: Tensor, count: Any, weight: float | Tensor | None, options: dict[str, Any]
+    ) -> None:
+        _check(loss, count, weight)
+        scope = self._channel.scope
+        if isinstance(weight, Tensor):
+            weight = weight.item() if weight.is_cpu else weight.detach().reshape(())
+        if self._looped is not None:
+            gradient: LoopGradient | FlatGradient = self._looped
+        elif scope.alone or scope.taking_turns:
+            if count is None or as_count(count):
+                run_backward(loss, 1 if weight is None else weight, **options)
+            return
+        else:
+            scope.settle()
+            gradient = self.flat
+        if count is not None:
+            gradient.backward_counted(loss, as_count(count), options)
+        else:
+            gradient.backward(loss, weight, options)
+
+    @property
+    def _current(self) -> LoopGradient:
+        assert self._looped is not None
+        return self._looped
+
+    def _hear(self, number: int, parameter: Tensor) -> None:
+        gradient = parameter.grad
+        if gradient is not None:
+            (self._looped or self.flat).hear(number, gradient)
+
+    def _begin(self, loop: Loop) -> None:
+        self.flat.flush()
+        self._looped = LoopGradient(
+            self._channel, loop, self._parameters, self._exchange, self._health, self._bitwise
+        )
+
+    def _end(self, loop: Loop, notes: list[dict[str, Any]]) -> None:
+        self._current.combine(notes)
+        self._looped = None
+
+    def _leave(self, loop: Loop) -> None:
+        if self._looped is not None:
+            self._looped.give_up()
+            self._looped = None
+
+
+def _check(loss: Any, count: Any, weight: Any) -> None:
+    problem = None
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        what = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        problem = f"takes a loss that is a tensor of one number, not {what}."
+    elif count is not None and weight is not None:
+        problem = "takes `count=` for a mean or `weight=` for anything else, not both."
+    elif weight is not None and not (
+        weight.numel() == 1 if isinstance(weight, Tensor) else hasattr(weight, "__float__")
+    ):
+        problem = f"takes one number for `weight=`, not {weight!r}."
+    if problem:
+        raise ConfigError(f"world.backward at {call_site()} {problem}")

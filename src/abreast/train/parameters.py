@@ -1,0 +1,56 @@
+"""The replicated parameters, under numbers that mean the same on every rank."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+from torch import Tensor
+
+from abreast.scope import Scope
+
+
+class Parameters:
+    """Holds them weakly, so that a model that the user drops is freed."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._references: dict[int, weakref.ref[Tensor]] = {}
+        self._numbers: dict[int, int] = {}
+        self._shared, self._private = count(), count(-1, -1)
+        self.names: dict[int, str] = {}
+        self.on_gradient: Callable[[int, Tensor], None] = lambda number, parameter: None
+        """Hears of each addition to a parameter's `.grad`."""
+
+    def add(self, name: str, parameter: Tensor, private: bool) -> None:
+        """`private` is for one that only this rank knows of. It gets a negative number."""
+        known = self._numbers.get(id(parameter))
+        if known is not None and (private or known >= 0):
+            return
+        number = next(self._private if private else self._shared)
+        self._references.pop(number if known is None else known, None)
+        self.names[number], self._numbers[id(parameter)] = name, number
+        self._references[number] = weakref.ref(parameter, partial(self._drop, id(parameter)))
+        if known is None and (parameter.is_floating_point() or parameter.is_complex()):
+            # A frozen one may be thawed later, but takes a hook only while it is not frozen.
+            was = parameter.requires_grad
+            parameter.requires_grad_(True)
+            parameter.register_post_accumulate_grad_hook(self._hear)
+            parameter.requires_grad_(was)
+
+    def __contains__(self, parameter: Tensor) -> bool:
+        return self._numbers.get(id(parameter), -1) >= 0
+
+    def alive(self) -> dict[int, Tensor]:
+        references = self._references.copy().items()
+        return {n: tensor for n, reference in references if (tensor := reference()) is not None}
+
+    def _hear(self, parameter: Tensor) -> None:
+        number = self._numbers[id(parameter)]
+        if number >= 0 or self._scope.alone:
+            self.on_gradient(number, parameter)
+
+    def _drop(self, identity: int, reference: object) -> None:
+        del self._references[self._numbers.pop(identity)]

@@ -1,0 +1,57 @@
+"""Put together the parts that keep replicas equal, and connect them to the loop's events."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from abreast.comm.channel import Channel
+from abreast.events import Events
+from abreast.train import replicate
+from abreast.train.batch_norm import BatchNorms
+from abreast.train.buffers import Buffers
+from abreast.train.gradients import Gradients
+from abreast.train.health import Health
+from abreast.train.parameters import Parameters
+from abreast.train.stepping import StepGuard
+
+
+class Replicas:
+    def __init__(self, channel: Channel, events: Events, bitwise: bool) -> None:
+        self._channel, self._bitwise = channel, bitwise
+        self._parameters = Parameters(channel.scope)
+        self._norms = norms = BatchNorms(channel)
+        self._buffers = buffers = Buffers(channel, bitwise)
+        self._health = Health(channel, self._parameters, norms.statistics)
+        self.gradients = Gradients(channel, events, self._parameters, self._health, bitwise)
+        self._guard = StepGuard(channel.scope, events, self._parameters, self.gradients.flat)
+
+        events.loop_began.listen(buffers.remember)
+        events.loop_closing.listen(buffers.report)
+        events.loop_closing.listen(lambda loop: norms.report(loop.note, loop))
+        events.loop_ended.listen(lambda loop, notes: norms.apply(notes))
+        events.loop_ended.listen(buffers.apply)
+        events.loop_left.listen(lambda loop: norms.forget())
+        self.gradients.flat.closing.listen(lambda note: norms.report(note, None))
+        self.gradients.flat.ended.listen(norms.apply)
+
+    def add(self, model: Any, sync_batch_norm: bool) -> None:
+        channel = self._channel
+        channel.enter(replicate.NAME)
+        if isinstance(model, torch.amp.GradScaler):
+            replicate.ready_scaler(model, channel.device)
+            self._health.expects_overflow |= model.is_enabled()
+            return
+        parameters = replicate.move_and_copy(channel, model)
+        # What one rank replicates by itself must not take up numbers that all ranks share.
+        private = channel.scope.alone
+        for name, parameter in parameters.items():
+            self._parameters.add(name, parameter, private)
+        # One process needs no help with BatchNorm, unless it must round as several do.
+        if isinstance(model, nn.Module) and not private:
+            if channel.size > 1 or self._bitwise:
+                self._norms.add(model, sync_batch_norm)
+            self._buffers.add(model)
+        self._guard.must_search = True

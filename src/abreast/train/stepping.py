@@ -1,0 +1,109 @@
+"""Refuse an optimizer step that would not be the one that one process takes."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from abreast.errors import ConfigError, call_site
+from abreast.events import Events
+from abreast.scope import Loop, Scope
+from abreast.train.flat import FlatGradient
+from abreast.train.parameters import Parameters
+from abreast.train.replicate import is_distributed_tensor
+
+_Kind = TypeVar("_Kind")
+
+
+class StepGuard:
+    def __init__(
+        self, scope: Scope, events: Events, parameters: Parameters, flat: FlatGradient
+    ) -> None:
+        self._scope, self._parameters, self._flat = scope, parameters, flat
+        self._strangers: Any = WeakTensorKeyDictionary()
+        """Parameters that are stepped and not replicated, with the gradient they got in a loop."""
+        self.must_search = True
+        events.loop_began.listen(self._search)
+        register_optimizer_step_pre_hook(self._before_step)
+
+    def _search(self, loop: Loop) -> None:
+        # An optimizer first shows itself at its step, too late to see where its gradients came
+        # from. So look for optimizers once, and again whenever there is a new model.
+        if self.must_search:
+            self.must_search = False
+            for optimizer in _instances(Optimizer):
+                self._watch(_parameters_of(optimizer))
+
+    def _watch(self, parameters: list[Tensor]) -> list[Tensor]:
+        strangers = [p for p in parameters if p not in self._parameters and p.requires_grad]
+        for parameter in strangers:
+            if parameter not in self._strangers and parameter.is_leaf:
+                self._strangers[parameter] = None
+                parameter.register_post_accumulate_grad_hook(self._hear)
+        return strangers
+
+    def _hear(self, parameter: Tensor) -> None:
+        scope = self._scope
+        if scope.loop is not None and not scope.alone and parameter.grad is not None:
+            if self._strangers.get(parameter) is not False:
+                self._strangers[parameter] = weakref.ref(parameter.grad)
+
+    def _before_step(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
+        self._scope.require_no_loop("optimizer.step()")
+        if self._scope.alone:
+            return
+        parameters = _parameters_of(optimizer)
+        if self._flat.is_pending(parameters):
+            raise ConfigError(
+                f"optimizer.step() at {call_site()} would use a gradient that `world.no_sync()` "
+                "has kept on this rank. Run the last backward pass before it outside that block."
+            )
+        for parameter in self._watch(parameters):
+            looped = self._strangers.get(parameter)
+            if looped and parameter.grad is not None and looped() is parameter.grad:
+                self._refuse_unless_managed(parameter)
+
+    def _refuse_unless_managed(self, parameter: Tensor) -> None:
+        managed = list(_managed_by_others())
+        for other in managed:
+            self._strangers[other] = False
+        if is_distributed_tensor(parameter) or any(parameter is other for other in managed):
+            self._strangers[parameter] = False
+            return
+        raise ConfigError(
+            f"optimizer.step() at {call_site()} would move a parameter of shape "
+            f"{tuple(parameter.shape)} that is not replicated. It got its gradient in "
+            "`for ... in batch`, so that is only this rank's part. Replicate every model and "
+            "every loose parameter, also ones added later:\n\n"
+            "    model = world.replicate(Net())\n"
+            "    temperature = world.replicate(torch.nn.Parameter(torch.ones(())))"
+        )
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in vars(optimizer).get("param_groups", ()) for p in group["params"]]
+
+
+def _instances(kind: type[_Kind]) -> list[_Kind]:
+    # Not `isinstance`, which asks proxies for their class and wakes lazy modules.
+    objects = gc.get_objects()
+    kinds = {found for found in set(map(type, objects)) if issubclass(found, kind)}
+    return [found for found in objects if type(found) in kinds]
+
+
+def _managed_by_others() -> Iterator[Tensor]:
+    wrappers: list[Any] = [DistributedDataParallel]
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        wrappers.append(fsdp.FullyShardedDataParallel)
+    for wrapper in wrappers:
+        for model in _instances(wrapper):
+            yield from model.parameters()

@@ -1,0 +1,56 @@
+"""Sum micro-batches along one fixed binary tree, so that rounding does not depend on N.
+
+A rank's contiguous run of micro-batches is a few whole subtrees: at most two of each height.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+_Term = TypeVar("_Term")
+
+
+class Span(NamedTuple):
+    """The subtree over micro-batches `start` to `start + length`, a power of two."""
+
+    start: int
+    length: int
+
+
+class Tree(Generic[_Term]):
+    """Takes subtrees from left to right, and adds two as soon as they are siblings.
+
+    >>> tree = Tree(lambda left, right: f"({left}+{right})")
+    >>> for number, name in enumerate("abcde"):
+    ...     tree.push(Span(number, 1), name)
+    >>> tree.total()
+    '(((a+b)+(c+d))+e)'
+    """
+
+    def __init__(self, add: Callable[[_Term, _Term], _Term]) -> None:
+        self._add = add
+        self.subtrees: list[tuple[Span, _Term]] = []
+
+    def push(self, span: Span, term: _Term) -> None:
+        while self.subtrees and span.start % (2 * span.length) == span.length:
+            if self.subtrees[-1][0] != Span(span.start - span.length, span.length):
+                break
+            left, earlier = self.subtrees.pop()
+            span, term = Span(left.start, 2 * span.length), self._add(earlier, term)
+        self.subtrees.append((span, term))
+
+    def total(self) -> _Term:
+        """Add up what is left, the smallest subtrees first."""
+        _, total = self.subtrees.pop()
+        while self.subtrees:
+            total = self._add(self.subtrees.pop()[1], total)
+        return total
+
+
+def fold(subtrees: Iterable[tuple[Span, _Term]], add: Callable[[_Term, _Term], _Term]) -> _Term:
+    """Return the sum of the subtrees of all ranks, given in rank order."""
+    tree = Tree(add)
+    for span, term in subtrees:
+        tree.push(span, term)
+    return tree.total()

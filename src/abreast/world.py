@@ -1,0 +1,297 @@
+"""The World: every name that a training script uses. The work is done in the layers below."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from abreast.comm import objects, reductions, turns
+from abreast.comm.concat import concat
+from abreast.comm.connection import Connection
+from abreast.data.arguments import make_source, optional_number
+from abreast.data.divided import DividedSource
+from abreast.data.loader import Loader
+from abreast.data.mapping import Mapper
+from abreast.data.meter import Meter
+from abreast.events import Events
+from abreast.train.replicas import Replicas
+from abreast.uncompiled import uncompiled
+
+_Value = TypeVar("_Value")
+_Arguments = ParamSpec("_Arguments")
+
+
+class World:
+    """All processes of the run, as one of them sees it. `abreast.init()` returns it.
+
+    A *value* is a tensor, a NumPy array or a number, or any nesting of them in mappings, lists,
+    tuples and dataclasses. Collectives keep its types, leave it unchanged, and give every rank
+    the same bits. In the loop, `sum`, `mean`, `min`, `max` and `concat` span the ranks that
+    share the forward pass.
+    """
+
+    def __init__(self, connection: Connection, events: Events, *, seed: int, bitwise: bool) -> None:
+        self._connection, self._channel, self._events = connection, connection.channel, events
+        self._seed, self._bitwise = seed, bitwise
+        self._replicas = Replicas(self._channel, events, bitwise)
+        self._mapper = Mapper(self._channel, connection.store)
+
+    def __repr__(self) -> str:
+        return f"<World: rank {self.rank} of {self.size}, {self.device}, {self.transport}>"
+
+    def __deepcopy__(self, memo: object) -> World:
+        """A model that keeps the World as an attribute can be copied, and shares it."""
+        return self
+
+    @property
+    def rank(self) -> int:
+        return self._connection.rank
+
+    @property
+    def size(self) -> int:
+        """The number of processes. It is 1 inside `on_main`."""
+        return 1 if self._channel.scope.on_main else self._connection.size
+
+    @property
+    def local_rank(self) -> int:
+        return self._connection.local_rank
+
+    @property
+    def local_size(self) -> int:
+        """The number of processes on this host."""
+        return min(self._connection.local_size, self.size)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def is_local_main(self) -> bool:
+        """True on exactly one rank of each host."""
+        return self._connection.is_local_main
+
+    @property
+    def device(self) -> torch.device:
+        return self._channel.device
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @property
+    def bitwise(self) -> bool:
+        return self._bitwise
+
+    @property
+    def transport(self) -> str:
+        """What carries CPU data between ranks: `shm` or `torch`."""
+        return self._connection.transport
+
+    # Collectives
+
+    @uncompiled
+    def sum(self, x: _Value, *, out: Tensor | None = None) -> _Value:
+        """Sum element-wise over ranks, differentiably. `out` is a tensor to fill, or `x` itself."""
+        return reductions.reduce(self._channel, x, "sum", out)  # type: ignore[no-any-return]
+
+    @uncompiled
+    def min(self, x: _Value, *, out: Tensor | None = None) -> _Value:
+        """Take the element-wise least over ranks. A NaN spreads."""
+        return reductions.reduce(self._channel, x, "min", out)  # type: ignore[no-any-return]
+
+    @uncompiled
+    def max(self, x: _Value, *, out: Tensor | None = None) -> _Value:
+        """Take the element-wise greatest over ranks. A NaN spreads."""
+        return reductions.reduce(self._channel, x, "max", out)  # type: ignore[no-any-return]
+
+    @uncompiled
+    def mean(self, x: Any, count: float | Tensor | None = None) -> Any:
+        """Average over ranks, weighted by `count`: by default equally, or by the piece's size.
+
+        A rank with `count=0` adds nothing, even if its `x` is NaN.
+        """
+        return reductions.mean(self._channel, x, count)
+
+    @uncompiled
+    def concat(self, x: Any, dim: int = 0, *, pad: float | None = None) -> Any:
+        """Join the rows of all ranks in rank order, differentiably. Lengths may differ, or be 0.
+
+        `pad` fills other dimensions that differ. A list that holds no tensor counts as rows.
+        """
+        return concat(self._channel, x, dim, pad)
+
+    def gather(self, obj: _Value, dst: int | None = None) -> list[_Value] | None:
+        """Return one picklable object from each rank, or None on ranks other than `dst`."""
+        return objects.gather(self._channel, obj, dst)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """Return the object of rank `src`. The other ranks' arguments are ignored."""
+        return objects.broadcast(self._channel, obj, src)
+
+    def scatter(self, objs: Sequence[_Value] | None, src: int = 0) -> _Value:
+        """Return this rank's entry of the list that rank `src` passes."""
+        return objects.scatter(self._channel, objs, src)  # type: ignore[no-any-return]
+
+    def barrier(self) -> None:
+        """Wait until every rank has come here."""
+        objects.barrier(self._channel)
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Print once for the whole run. It is no collective, and waits for nobody."""
+        if self._channel.rank == 0:
+            builtins.print(*args, **{"flush": True, **kwargs})
+
+    def on_main(
+        self,
+        fn: Callable[_Arguments, _Value],
+        /,
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Value:
+        """Run `fn` on rank 0, as a world of one and with no time limit.
+
+        Every rank gets its result or its exception, and random state stays common.
+        """
+        return turns.on_main(self._channel, partial(fn, *args, **kwargs))  # type: ignore[no-any-return]
+
+    def main_first(self) -> AbstractContextManager[None]:
+        """Let rank 0 run the block, then the others, with no time limit: downloads, caches."""
+        return turns.main_first(self._channel)
+
+    # Data
+
+    def loader(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        micro_batch_size: int | None = None,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        steps: int | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        seed: int | None = None,
+        progress: bool | None = None,
+        **dataloader_options: Any,
+    ) -> Loader:
+        """Return a loader whose batches are those of one process. Nothing is padded or repeated.
+
+        Args:
+            dataset: A map-style dataset or an `IterableDataset`, whole on every rank.
+            batch_size: The samples in a batch, on all ranks together.
+            micro_batch_size: Cut each batch into pieces of this size, whatever the number of
+                ranks. Without it, each rank gets one near-equal piece.
+            shuffle: Take a new order in each epoch.
+            drop_last: Leave out a last batch that is short.
+            steps: Run on across epochs until `loader.step` is this.
+            sampler: The order of all ranks together, as is `batch_sampler`.
+            seed: By default, the World's.
+            progress: Show a progress bar. By default, only on a terminal.
+            dataloader_options: Those of torch's `DataLoader`. `num_workers` is per process, and
+                `collate_fn` sees one piece.
+        """
+        source = make_source(
+            dataset,
+            batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            options=dataloader_options,
+        )
+        self._events.workers_wanted.emit(dataloader_options.get("num_workers", 0))
+        own_seed = optional_number("seed", seed, least=0)
+        return Loader(
+            self._channel,
+            self._events,
+            source,
+            seed=self._seed if own_seed is None else own_seed,
+            micro_batch_size=optional_number("micro_batch_size", micro_batch_size, least=1),
+            steps=optional_number("steps", steps, least=0),
+            progress=progress,
+        )
+
+    def batches(
+        self,
+        iterable: Iterable[Any],
+        *,
+        accumulate: int = 1,
+        size: Callable[[Any], int] | None = None,
+    ) -> Loader:
+        """Return a loader over what is already divided by rank, such as your own `DataLoader`.
+
+        Each item is one piece of `size(item)` samples, by default its first tensor's length. A
+        batch takes up to `accumulate` items from each rank. Ranks may run dry at different times.
+        """
+        source = DividedSource(self._channel, iterable, accumulate, size)
+        self._events.workers_wanted.emit(getattr(iterable, "num_workers", 0))
+        return Loader(self._channel, self._events, source, seed=self._seed)
+
+    # Models
+
+    def replicate(self, model: _Value, *, sync_batch_norm: bool = True) -> _Value:
+        """Move a module or a parameter to `device`, copy rank 0's values, and return it unwrapped.
+
+        From then on its gradients are combined over ranks. With `sync_batch_norm=False`,
+        BatchNorm normalises each piece by itself. A `GradScaler` is readied for a rank with no
+        piece.
+        """
+        self._replicas.add(model, sync_batch_norm)
+        return model
+
+    @uncompiled
+    def backward(
+        self,
+        loss: Tensor,
+        *,
+        count: float | Tensor | None = None,
+        weight: float | Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        """Run the backward pass of a loss that is not a mean over the piece's samples.
+
+        Args:
+            loss: One number.
+            count: `loss` is a mean over this many other things, such as tokens.
+            weight: Add this many times the gradient as it is, as for a summed loss.
+            options: Those of `Tensor.backward`, such as `retain_graph`.
+        """
+        self._replicas.gradients.backward(loss, count, weight, options)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Outside the loop, defer the averaging of gradients to the next backward pass."""
+        return self._replicas.gradients.flat.deferred()
+
+    # Evaluation
+
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        items: Any,
+        *,
+        dst: int | None = None,
+        pad: float | None = None,
+    ) -> Any:
+        """Apply `fn` to each item once, on some rank, as in a world of one.
+
+        For a loader, return `fn(piece)` under `no_grad`, joined as by `concat` in the loader's
+        order. For any other sequence, return the list of `fn(item)`. Off `dst`, return None.
+        """
+        return self._mapper.map(fn, items, self._seed, dst, pad)
+
+    def imap(
+        self, fn: Callable[[Any], Any], items: Any, *, dst: int | None = None
+    ) -> Iterator[Any]:
+        """Yield each result of `fn` in order, in bounded memory. Every rank must iterate."""
+        return self._mapper.imap(fn, items, self._seed, dst)
+
+    def meter(self) -> Meter:
+        """Return a new meter, for means of metrics over steps and ranks."""
+        return Meter(self._channel)

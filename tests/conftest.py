@@ -1,0 +1,58 @@
+import gc
+import os
+import secrets
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+import harness
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# Every process that a test starts inherits this, and keeps it when it is orphaned.
+MARK = "ABREAST_TEST_RUN"
+os.environ[MARK] = secrets.token_hex(8)
+
+
+def marked_processes():
+    found = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(MARK) == os.environ[MARK] and process.pid != os.getpid():
+                found.add(process)
+    return found
+
+
+def traces():
+    sockets = {c.laddr for c in psutil.Process().net_connections("inet")}
+    return marked_processes() | sockets | {f"/dev/shm/{name}" for name in os.listdir("/dev/shm")}
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind():
+    """Fail a test after which a process, a socket or a shared segment is still there."""
+    before = traces()
+    yield
+    deadline = time.monotonic() + 5
+    while True:
+        left = traces() - before
+        if harness.fork_server.cache_info().currsize:
+            left = {t for t in left if getattr(t, "pid", None) != harness.fork_server().process.pid}
+        if not left or time.monotonic() > deadline:
+            break
+        gc.collect()
+        time.sleep(0.05)
+    for process in left:
+        with suppress(AttributeError, psutil.Error):
+            process.kill()
+    assert not left, f"left behind: {left}"
