@@ -98,6 +98,11 @@ def connect(
     return _process.connection
 
 
+def connected() -> Connection | None:
+    """Return this process's connection if it has one. It never makes one."""
+    return _process.connection
+
+
 def _refuse_conflicts(
     world: World,
     seed: int | None,

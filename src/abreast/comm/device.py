@@ -44,6 +44,18 @@ def choose_device(wanted: torch.device | None, local_rank: int) -> torch.device:
     return torch.device(wanted.type, index)
 
 
+def device_in_use() -> torch.device | None:
+    """Return the current accelerator, if the program has begun to use one."""
+    found = torch.accelerator.current_accelerator()
+    if (
+        found is None
+        or found.type not in _BACKENDS
+        or not getattr(torch, found.type).is_initialized()
+    ):
+        return None
+    return torch.device(found.type, torch.accelerator.current_device_index())
+
+
 def backend_for(device: torch.device) -> str | None:
     """Return the backend that reduces on `device` itself, if there is one."""
     return _BACKENDS.get(device.type)
