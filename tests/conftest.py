@@ -1,6 +1,10 @@
+import atexit
 import gc
+import getpass
 import os
 import secrets
+import shutil
+import tempfile
 import time
 from contextlib import suppress
 
@@ -23,6 +27,13 @@ settings.load_profile("seeded")
 MARK = "ABREAST_TEST_RUN"
 os.environ[MARK] = secrets.token_hex(8)
 
+# Those processes get a temporary folder of their own, to show what they leave in it.
+compiled = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", compiled)
+TEMPORARY = os.environ["TMPDIR"] = tempfile.mkdtemp(prefix="abreast-")
+atexit.register(shutil.rmtree, TEMPORARY, ignore_errors=True)
+KEPT_BY_OTHERS = ("torchinductor_", "torchelastic_", "ompi.", "pytest-of-")
+
 
 def marked_processes():
     found = set()
@@ -35,12 +46,14 @@ def marked_processes():
 
 def traces():
     sockets = {c.laddr for c in psutil.Process().net_connections("inet")}
-    return marked_processes() | sockets | {f"/dev/shm/{name}" for name in os.listdir("/dev/shm")}
+    segments = {f"/dev/shm/{name}" for name in os.listdir("/dev/shm")}
+    names = [name for name in os.listdir(TEMPORARY) if not name.startswith(KEPT_BY_OTHERS)]
+    return marked_processes() | sockets | segments | {f"{TEMPORARY}/{name}" for name in names}
 
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind():
-    """Fail a test after which a process, a socket or a shared segment is still there."""
+    """Fail a test after which a process, a socket, a shared segment or a file is still there."""
     before = traces()
     yield
     deadline = time.monotonic() + 5

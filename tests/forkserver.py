@@ -79,6 +79,10 @@ def become_rank(arguments, environment, numbers, folder, descriptors):
 
 def serve(connection):
     import gc
+    import tempfile
+
+    # What torch keeps there while it is imported belongs to this server, and to no test.
+    tempfile.tempdir = os.path.dirname(os.environ.get("TMPDIR", "")) or None
 
     import hypothesis.strategies  # noqa: F401
     import pytest  # noqa: F401
@@ -88,6 +92,7 @@ def serve(connection):
     import abreast.launch.rank
     import abreast.session  # noqa: F401
 
+    tempfile.tempdir = None
     gc.freeze()
     statuses = {}
     wake, alarm = os.pipe()

@@ -61,3 +61,37 @@ def run(command, *, env=None, timeout=150, **options):
         timeout=timeout,
         **options,
     )
+
+
+class Job:
+    """A command that a test acts on while it runs. `lines` is what it has printed so far."""
+
+    def __init__(self, command, *, env=None, **options):
+        self.lines = []
+        self.process = subprocess.Popen(
+            list(map(str, command)),
+            env={**os.environ, "ABREAST_DEVICE": "cpu", **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            **options,
+        )
+
+    def wait_for(self, text, times=1):
+        while sum(text in line for line in self.lines) < times:
+            line = self.process.stdout.readline()
+            assert line, "\n".join([f"it ended without {text!r}:", *self.lines])
+            self.lines.append(line.rstrip("\n"))
+
+    def end(self):
+        """Wait for the end, and return the exit code."""
+        self.lines += self.process.stdout.read().splitlines()
+        return self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self.process:
+            self.process.kill()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import NoReturn
 
 from abreast.cli import run
@@ -19,9 +19,16 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_BAD_USAGE, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
 
 
+def _version() -> str:
+    try:
+        return version("abreast")
+    except PackageNotFoundError:
+        return "(not installed)"
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="abreast", description="Data-parallel training for PyTorch.")
-    parser.add_argument("--version", action="version", version=f"abreast {version('abreast')}")
+    parser.add_argument("--version", action="version", version=f"abreast {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     run.register(commands.add_parser("run", help=run.__doc__, description=run.__doc__))
     options = parser.parse_args(arguments)

@@ -8,12 +8,13 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from abreast.cluster.cores import available_cores
 from abreast.errors import ConfigError
 from abreast.launch.gpus import count_gpus
+from abreast.launch.report import in_our_name
 from abreast.launch.supervisor import PREEMPTION_SIGNALS, Supervisor
 
 
@@ -48,14 +49,25 @@ def execute(options: argparse.Namespace) -> int:
     attempt = 0
     while True:
         supervisor = Supervisor(task, options.n, log_dir=log_dir)
-        with _signals_to(supervisor):
-            outcome = supervisor.run()
+        try:
+            with _signals_to(supervisor):
+                outcome = supervisor.run()
+        except OSError as error:
+            raise ConfigError(f"cannot start {options.n} processes: {error}") from error
         if outcome.report:
-            print(f"abreast: {outcome.report}", file=sys.stderr)
+            _say(outcome.report, log_dir)
         if outcome.code == 0 or outcome.stopped or attempt == options.restarts:
             return outcome.code
         attempt += 1
-        print(f"abreast: starting again ({attempt} of {options.restarts}).", file=sys.stderr)
+        _say(f"starting again ({attempt} of {options.restarts}).", log_dir)
+
+
+def _say(text: str, log_dir: Path | None) -> None:
+    with suppress(OSError):  # The terminal may be what has gone.
+        print(in_our_name(text), file=sys.stderr)
+    if log_dir is not None:
+        with suppress(OSError), (log_dir / "report.log").open("a", errors="replace") as log:
+            print(in_our_name(text), file=log)
 
 
 def _at_least(least: int) -> Callable[[str], int]:

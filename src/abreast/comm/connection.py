@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from abreast.cluster.cores import affinity, available_cores
+from abreast.cluster.cores import affinity, cpu_quota
 from abreast.cluster.detect import detect
 from abreast.cluster.placement import Placement
 from abreast.comm.channel import Channel
@@ -43,6 +43,7 @@ class _Card(NamedTuple):
     pid: int
     tap: str | None
     cpus: list[int]
+    quota: float | None
     transport: str
 
 
@@ -65,6 +66,8 @@ class Connection:
         self.local_rank, self.local_size, self.is_local_main = 0, 1, True
         self.neighbours = 1
         """The ranks that run on this one's cores, itself included."""
+        self.cores = _share_of_cores(sorted(affinity()), cpu_quota(), [])
+        """The cores that fall to this rank. Below 1 if ranks outnumber them."""
         self.store: dist.Store | None = None
         self.watchdog: Watchdog | None = None
         self.transport = "torch" if transport == "torch" else "shm"
@@ -75,14 +78,17 @@ class Connection:
 
         link.tell("joining")
         group: Any = dist.group.WORLD
-        meeting = Meeting(placement, timeout, group.get_group_store() if adopted else None)
+        given = os.fsencode(os.environ.get(link.SECRET, "").strip())
+        meeting = Meeting(placement, timeout, group.get_group_store() if adopted else None, given)
         self.store, self._tap = meeting.store, StackTap()
         self._cards = [_Card(*card) for card in meeting.gather(self._card(transport))]
         self._place(placement)
         device = choose_device(device, self.local_rank)
-        secret = _agree_on_secret(meeting)
+        # One from the environment is better: one sent through the store is only as safe as that.
+        secret = given or meeting.gather(secrets.token_hex(32))[0].encode()
         pulse = Pulse()
         self.watchdog = self._watch(meeting, placement, pulse, secret, timeout)
+        meeting.keep_waiting = pulse.keep_waiting
         self._pid = os.getpid()
         atexit.register(self._close)
         link.tell("joined")
@@ -106,8 +112,8 @@ class Connection:
         namespaces = ""
         with suppress(OSError):
             namespaces = os.readlink("/proc/self/ns/net") + os.readlink("/proc/self/ns/pid")
-        host, cpus = socket.gethostname(), sorted(affinity())
-        return _Card(self.size, host, namespaces, os.getpid(), self._tap.path, cpus, transport)
+        host, tap, cpus = socket.gethostname(), self._tap.path, sorted(affinity())
+        return _Card(self.size, host, namespaces, os.getpid(), tap, cpus, cpu_quota(), transport)
 
     def _place(self, placement: Placement) -> None:
         sizes = {rank: f"size {card.size}" for rank, card in enumerate(self._cards)}
@@ -122,6 +128,8 @@ class Connection:
         if placement.local_rank is not None:
             self.local_rank = placement.local_rank
         self.neighbours = sum(not set(own.cpus).isdisjoint(self._cards[r].cpus) for r in local)
+        others = [self._cards[rank] for rank in local if rank != self.rank]
+        self.cores = _share_of_cores(own.cpus, own.quota, others)
 
     def _is_near(self, rank: int) -> bool:
         own, other = self._cards[self.rank], self._cards[rank]
@@ -166,7 +174,7 @@ class Connection:
         memory = _map_arena(meeting)
         if memory is None:
             return None
-        spin = self.neighbours <= available_cores()
+        spin = self.cores >= 1
         return SharedMemory(memory, self.rank, self.size, spin, pulse.keep_waiting)
 
     def _use_gloo(self, meeting: Meeting, pulse: Pulse) -> Transport:
@@ -208,18 +216,17 @@ class Connection:
 
 
 def _existing_group() -> Placement:
-    return Placement("an existing group", dist.get_rank(), dist.get_world_size(), *[None] * 4)
+    return Placement(
+        "an existing group", dist.get_rank(), dist.get_world_size(), None, None, None, None
+    )
 
 
-def _agree_on_secret(meeting: Meeting) -> bytes:
-    """Prefer a secret from the environment: one sent through the store is only as safe as it."""
-    given = os.environ.get(link.SECRET, "").strip()
-    drawn = meeting.gather(None if given else secrets.token_hex(32))
-    if given:
-        return given.encode()
-    if None in drawn:
-        raise ConfigError(f"{link.SECRET} is set on some ranks only. Set it on all, or on none.")
-    return str(drawn[0]).encode()
+def _share_of_cores(cpus: list[int], quota: float | None, others: list[_Card]) -> float:
+    """Ranks that are pinned to cores of their own still draw on one quota."""
+    share = len(cpus) / (1 + sum(not set(cpus).isdisjoint(card.cpus) for card in others))
+    if quota is None:
+        return share
+    return min(share, quota / (1 + sum(card.quota == quota for card in others)))
 
 
 def _map_arena(meeting: Meeting) -> mmap.mmap | None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hmac
 import json
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,23 +17,34 @@ from typing import Any
 import torch.distributed as dist
 
 from abreast.cluster.placement import Placement
-from abreast.comm.watch.watchdog import report_after, say
+from abreast.comm.watch import TICK
+from abreast.comm.watch.watchdog import give_up, report_after, say
 from abreast.errors import ConfigError, RankFailed, Stalled, call_site, name_ranks
 from abreast.launch import link
 
 # Processes start seconds apart even when all is well.
 _LEAST_PATIENCE = 10.0
 _POLL_SECONDS = 0.005
+_SECONDS_FOR_THE_STORE = 2.0
 
 
 class Meeting:
-    """Returns once rank 0 knows of this rank. `store` is then private to this run."""
+    """Returns once rank 0 knows of this rank. `store` then holds this run's keys alone.
 
-    def __init__(self, placement: Placement, timeout: float, adopted: dist.Store | None) -> None:
+    Whoever reaches the store can write to it, so what `gather` carries is signed with `secret`.
+    """
+
+    def __init__(
+        self, placement: Placement, timeout: float, adopted: dist.Store | None, secret: bytes
+    ) -> None:
+        self.keep_waiting: Callable[[], None] = lambda: None
+        """Raises if there is no point in waiting on. The watchdog's, once there is one."""
+        self._secret = secret
         self.rank, self.size = placement.rank, placement.size
         self.patience = max(timeout, _LEAST_PATIENCE)
         self._where = f" at {placement.address}:{placement.port}" if placement.address else ""
         self._rounds = 0
+        self._unanswered = 0.0
         with self._blaming_rank_0():
             self._shared = dist.PrefixStore("abreast", adopted or self._open_store(placement))
             # torchrun's store outlives a failed attempt, and its count of restarts differs
@@ -51,10 +64,10 @@ class Meeting:
         with self._blaming_rank_0():
             if self.rank == 0:
                 return self._collect(key, value)
-            self.store.set(f"{key}/{self.rank}", json.dumps(value))
+            self._write(f"{key}/{self.rank}", value)
             # Rank 0 knows who is missing, and says so sooner.
             self._wait(lambda: [] if self.store.check([key]) else [0], slack=self.patience)
-            answer: list[Any] | str = json.loads(self.store.get(key))
+            answer: list[Any] | str = self._read(key)
         if isinstance(answer, str):
             raise Stalled(answer)
         return answer
@@ -65,7 +78,7 @@ class Meeting:
         def missing() -> list[int]:
             for rank in range(self.size):
                 if rank not in values and self.store.check([f"{key}/{rank}"]):
-                    values[rank] = json.loads(self.store.get(f"{key}/{rank}"))
+                    values[rank] = self._read(f"{key}/{rank}")
                 elif rank not in values and self._shared.check([f"hello/{rank}"]):
                     for token in self._shared.get(f"hello/{rank}").decode().split():
                         self._shared.set(f"reply/{token}", self._prefix)
@@ -74,11 +87,27 @@ class Meeting:
         try:
             self._wait(missing)
         except Stalled as error:
-            self.store.set(key, json.dumps(str(error)))
+            self._write(key, str(error))
             raise
         everyone = [values[rank] for rank in range(self.size)]
-        self.store.set(key, json.dumps(everyone))
+        self._write(key, everyone)
         return everyone
+
+    def _write(self, key: str, value: Any) -> None:
+        text = json.dumps(value)
+        self.store.set(key, f"{self._signature(key, text.encode())} {text}")
+
+    def _read(self, key: str) -> Any:
+        signature, _, text = self.store.get(key).partition(b" ")
+        if not hmac.compare_digest(signature, self._signature(key, text).encode()):
+            raise ConfigError(
+                f"a message in `abreast.init()` was not signed with rank {self.rank}'s secret, and "
+                f"was not read. Set {link.SECRET} to the same value on every rank, or on none."
+            )
+        return json.loads(text)
+
+    def _signature(self, key: str, text: bytes) -> str:
+        return hmac.digest(self._secret, f"{self._prefix}/{key} ".encode() + text, "sha256").hex()
 
     def _greet(self) -> str:
         token = secrets.token_hex(8)
@@ -89,6 +118,8 @@ class Meeting:
     def _wait(self, missing: Callable[[], list[int]], slack: float = 0.0) -> None:
         waited, before, has_warned = 0.0, None, slack > 0 or self.rank > 1
         while late := missing():
+            self._unanswered = 0.0
+            self.keep_waiting()
             if late != before:
                 waited, before = 0.0, late
             problem = (
@@ -106,15 +137,28 @@ class Meeting:
 
     @contextmanager
     def _blaming_rank_0(self) -> Iterator[None]:
-        start = time.monotonic()
+        start, done = time.monotonic(), threading.Event()
+        silence = f"rank 0 is not responding{self._where} during `abreast.init()` ({call_site()})"
+
+        def guard() -> None:
+            # A request to a store whose process is frozen has no time limit, and never returns.
+            self._unanswered = 0.0
+            while not done.wait(TICK):
+                self._unanswered += TICK
+                if self._unanswered > self.patience + _SECONDS_FOR_THE_STORE:
+                    give_up(Stalled(f"{silence}."))
+
+        threading.Thread(target=guard, name="abreast meeting", daemon=True).start()
         try:
             yield
         except dist.DistError as error:
             reason = str(error).splitlines()[0]
             if time.monotonic() - start >= self.patience:
-                raise Stalled(f"rank 0 is not responding{self._where} ({reason}).") from None
+                raise Stalled(f"{silence}: {reason}") from None
             message = f"rank 0 went away{self._where} during `abreast.init()` ({reason})."
             raise RankFailed(message, 0) from None
+        finally:
+            done.set()
 
     def _open_store(self, placement: Placement) -> dist.Store:
         address, port = placement.address, placement.port

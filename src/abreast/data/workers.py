@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import ctypes
+import multiprocessing
 import os
+import secrets
 import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import connection
+from typing import Any
 
+import psutil
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from abreast.errors import ConfigError
 
 _PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.5
 
 
-class _Preparation(NamedTuple):
+@dataclass
+class _Preparation:
     """Runs first in each worker."""
 
     dataset: Any
     users: Callable[[int], None] | None
+    rank_pid: int
     dies_with_parent: bool
 
     def __call__(self, worker: int) -> None:
@@ -31,20 +40,54 @@ class _Preparation(NamedTuple):
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         if hasattr(signal, "sigwaitinfo"):
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            threading.Thread(target=_obey_only_parent, args=[os.getppid()], daemon=True).start()
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if self.dies_with_parent and sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            # For any thread that is there already. SIG_IGN would lose a signal that is pending.
+            signal.signal(signal.SIGTERM, lambda number, frame: None)
+            threading.Thread(target=_serve_only, args=[self.rank_pid], daemon=True).start()
+        if sys.platform == "linux":
+            if self.dies_with_parent:
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            _use_sockets_without_files()
         # Users reach their dataset this way, and would find our wrapper.
-        vars(get_worker_info())["dataset"] = self.dataset
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # It is frozen.
         if self.users is not None:
             self.users(worker)
 
 
-def _obey_only_parent(parent: int) -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
-        pass
+def _serve_only(rank_pid: int) -> None:
+    """End this worker when its rank says so, or is gone."""
+    with suppress(psutil.NoSuchProcess):
+        rank = psutil.Process(rank_pid)
+        while rank.status() != psutil.STATUS_ZOMBIE:
+            received = signal.sigtimedwait([signal.SIGTERM], _POLL_SECONDS)
+            if received is not None and received.si_pid == rank_pid:
+                break
     os._exit(0)
+
+
+def _use_sockets_without_files() -> None:
+    """Keep a worker that is killed from leaving a `pymp-*` folder behind.
+
+    The folder holds the socket over which tensors reach the rank. An abstract one vanishes with
+    its process, and multiprocessing still asks whoever connects for the rank's key.
+    """
+    with_file = vars(connection)["arbitrary_address"]
+    vars(connection)["arbitrary_address"] = lambda family: (
+        f"\0abreast-{secrets.token_hex(16)}" if family == "AF_UNIX" else with_file(family)
+    )
+
+
+def _start(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Start the workers, deaf to preemption from their first instant if they are forked."""
+    context = loader.multiprocessing_context or multiprocessing
+    method = context.get_start_method() if loader.num_workers else None
+    # Other methods start servers, which would pass the mask on to processes that are not ours.
+    if method != "fork" or not hasattr(signal, "sigwaitinfo"):
+        return iter(loader)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class _Orders:
@@ -83,23 +126,22 @@ class Workers:
             return
         # Persistent workers serve one iteration at a time. A second one meanwhile gets its own.
         loader = self._idle.pop() if self._idle else self._make()
-        loader.sampler.content = orders  # type: ignore[union-attr]
+        loader.sampler.content = orders  # type: ignore[attr-defined]
+        # The kernel ties a child to the thread that forked it, and only the main one lasts.
+        lasting = threading.current_thread() is threading.main_thread()
+        users = self._options.get("worker_init_fn")
+        loader.worker_init_fn = _Preparation(self._dataset, users, os.getpid(), lasting)
         try:
-            yield from loader
+            yield from _start(loader)
         finally:
             self._idle = [loader]
 
     def _make(self) -> DataLoader[Any]:
-        # The kernel ties a child to the thread that forked it, and only the main one lasts.
-        lasting = threading.current_thread() is threading.main_thread()
-        ours = {
+        ours: dict[str, Any] = {
             "batch_size": None,
             "sampler": _Orders(),
             "collate_fn": _unchanged,
             # Or it would draw from the generator that the ranks keep in common.
             "generator": torch.Generator(),
-            "worker_init_fn": _Preparation(
-                self._dataset, self._options.get("worker_init_fn"), lasting
-            ),
         }
         return DataLoader(self._task, **(self._options | ours))

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import io
+import marshal
 import pickle
 import signal
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from types import CodeType
 from typing import Any, TypeVar
 
 import cloudpickle
 
-from abreast.errors import ConfigError, RankFailed, name_ranks, whole_number
+from abreast.errors import ConfigError, OutOfStep, RankFailed, Stalled, name_ranks, whole_number
 from abreast.launch.link import PREEMPTED
 from abreast.launch.processes import Starter, spawn
 from abreast.launch.supervisor import Supervisor
 
 _Result = TypeVar("_Result")
+
+
+class _WithFileNames(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle erases the file name of code that it sends, and reports need it."""
+
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
 
 
 def launch(fn: Callable[..., _Result], *args: Any, n: int) -> list[_Result]:
@@ -36,8 +48,9 @@ def call_on_ranks(
     size = whole_number("n", n, least=1)
     if not callable(function):
         raise ConfigError(f"abreast.launch takes a function to call, not {function!r}.")
+    call = io.BytesIO()
     try:
-        call = cloudpickle.dumps((function, arguments))
+        _WithFileNames(call).dump((function, arguments))
     except Exception as error:
         raise ConfigError(
             f"the function or its arguments cannot be sent to other processes: {error}. "
@@ -45,7 +58,7 @@ def call_on_ranks(
         ) from error
 
     with tempfile.TemporaryFile() as task:
-        pickle.dump((sys.path, call), task)
+        pickle.dump((sys.path, call.getvalue()), task)
         task.flush()
         descriptor = task.fileno()
         supervisor = Supervisor(
@@ -62,8 +75,10 @@ def call_on_ranks(
         if outcome.culprit is not None and (pickled := supervisor.ranks[outcome.culprit].exception):
             with suppress(Exception):
                 cause = pickle.loads(pickled)
-        blamed = cause.rank if isinstance(cause, RankFailed) else None
-        raise RankFailed(outcome.report, outcome.culprit if blamed is None else blamed) from cause
+        blamed = None if isinstance(cause, (OutOfStep, Stalled)) else outcome.culprit
+        if isinstance(cause, RankFailed) and cause.rank is not None:
+            blamed = cause.rank
+        raise RankFailed(outcome.report, blamed) from cause
     if silent := [number for number, rank in enumerate(supervisor.ranks) if rank.result is None]:
         raise RankFailed(f"{name_ranks(silent)} exited before returning a value.", silent[0])
     return [pickle.loads(rank.result or b"") for rank in supervisor.ranks]

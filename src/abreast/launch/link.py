@@ -5,9 +5,14 @@ from __future__ import annotations
 import os
 import pickle
 import struct
+import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
+
+import cloudpickle
+
+from abreast.launch.report import story_of_exception
 
 PREEMPTED = 75
 """The exit code of a run that saved a checkpoint because it was asked to stop (`EX_TEMPFAIL`)."""
@@ -17,7 +22,7 @@ STORE_SOCKET = "ABREAST_STORE_SOCKET"
 _LINK = "ABREAST_LINK"
 _LENGTH = struct.Struct("Q")
 
-Topic = Literal["joining", "joined", "returned", "raised"]
+Topic = Literal["joining", "joined", "returned", "raised", "exiting"]
 
 
 def attach(descriptor: int) -> None:
@@ -38,6 +43,15 @@ def tell(topic: Topic, content: Any = None) -> None:
         with suppress(BrokenPipeError), open(descriptor, "wb", closefd=False) as pipe:
             pipe.write(_LENGTH.pack(len(message)))
             pipe.write(message)
+
+
+def tell_raised(error: BaseException) -> None:
+    """Hand the supervisor an exception: in short, in full for the log, and as an object."""
+    pickled = None
+    with suppress(Exception):
+        pickled = cloudpickle.dumps(error)
+    whole = "".join(traceback.format_exception(error))
+    tell("raised", (story_of_exception(error), whole, pickled))
 
 
 def take_messages(received: bytearray) -> Iterator[tuple[Topic, Any]]:

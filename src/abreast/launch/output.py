@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import locale
+import os
 from contextlib import suppress
 from typing import BinaryIO, TextIO
 
@@ -36,7 +37,7 @@ class Relay:
         if self._log is not None:
             with suppress(OSError):
                 self._log.write(lines)
-        with suppress(OSError):
+        try:
             # A notebook's streams take only text.
             if hasattr(self._target, "buffer"):
                 self._target.flush()
@@ -44,3 +45,9 @@ class Relay:
             else:
                 self._target.write(self._decoder.decode(lines))
             self._target.flush()
+        except BrokenPipeError:
+            # Or Python would try again at exit, complain, and change the exit code.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._target.fileno())
+        except OSError:
+            pass

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import secrets
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
+
+from abreast.launch import link
 
 
 class Process(Protocol):
@@ -32,6 +35,25 @@ class Request(NamedTuple):
 
 
 Starter = Callable[[Request], Process]
+
+
+def common_environment(size: int, port: int) -> dict[str, str]:
+    """Return the variables that all ranks of a run get: loopback alone, and a fresh secret."""
+    # An outer torchrun's variables would send the ranks to its store.
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("TORCHELASTIC_", "PET_")) and name != link.STORE_SOCKET
+    }
+    return inherited | {
+        "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(size),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "NCCL_SOCKET_IFNAME": "lo",
+        link.SECRET: secrets.token_hex(32),
+    }
 
 
 def spawn(request: Request) -> Process:

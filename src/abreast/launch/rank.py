@@ -11,14 +11,13 @@ import pickle
 import runpy
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
-from contextlib import suppress
+from types import ModuleType
 
 import cloudpickle
 
 from abreast.launch import link
-from abreast.launch.report import story_of_exception
+from abreast.launch.report import pass_to_hook
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -38,14 +37,28 @@ def main(arguments: Sequence[str]) -> int:
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             sys.argv = [target, *rest]
-            sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
-            runpy.run_path(target, run_name="__main__")
-    except SystemExit:
+            _run_script(target)
+    except SystemExit as leaving:
+        # Now, since the other ranks may notice and fail long before this interpreter is down.
+        if leaving.code is not None:
+            link.tell("exiting", leaving.code % 256 if isinstance(leaving.code, int) else 1)
         raise
     except BaseException as error:
-        _report(error)
+        link.tell_raised(error)
+        # The supervisor does the printing. Our own hook tells the other ranks.
+        pass_to_hook(sys.excepthook, error)
         return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0
+
+
+def _run_script(path: str) -> None:
+    # As `python` does. `runpy` would leave `__file__` relative, and drop the module before exit.
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = os.path.abspath(path)
+    with open(path, "rb") as file:
+        code = compile(file.read(), module.__file__, "exec", dont_inherit=True)
+    exec(code, vars(module))
 
 
 def _call(descriptor: int) -> None:
@@ -57,17 +70,6 @@ def _call(descriptor: int) -> None:
     sys.path[:], call = pickle.loads(task)
     function, arguments = pickle.loads(call)
     link.tell("returned", cloudpickle.dumps(function(*arguments)))
-
-
-def _report(error: BaseException) -> None:
-    pickled = None
-    with suppress(Exception):
-        pickled = cloudpickle.dumps(error)
-    whole = "".join(traceback.format_exception(error))
-    link.tell("raised", (story_of_exception(error), whole, pickled))
-    # The supervisor does the printing. Other hooks still hear of it: ours tells the other ranks.
-    if sys.excepthook is not sys.__excepthook__:
-        sys.excepthook(type(error), error, error.__traceback__)
 
 
 if __name__ == "__main__":

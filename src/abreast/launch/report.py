@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
+import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, redirect_stderr
 from typing import NamedTuple
 
 from abreast.errors import (
     AbreastError,
+    OutOfStep,
     RankFailed,
+    Stalled,
     group_ranks,
     is_machinery,
     is_users,
@@ -37,6 +42,8 @@ class Story(NamedTuple):
     details: str = ""
     echo: bool = False
     """Whether it only follows from another rank's failure."""
+    is_everyones: bool = False
+    """Whether it is about all ranks, so that the one that raised it is no more to blame."""
 
 
 def story_of_exception(error: BaseException) -> Story:
@@ -50,12 +57,26 @@ def story_of_exception(error: BaseException) -> Story:
     ending = [f"(after {_message(cause).splitlines()[0]})"] if cause is not None else []
     lines += _clip(message.splitlines(), _MOST_LINES - len(lines) - len(ending)) + ending
 
-    own = [f for f in frames if is_users(f.filename)] or frames
-    site = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+    own = [f for f in frames if is_users(f.filename)]
+    own = own or [f for f in frames if not is_machinery(f.filename)]
+    line = f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+    site = f" at {line}" if line else ""
     # An error about the ranks names each one's line itself, so it is one story wherever raised.
     summary = message if isinstance(error, AbreastError) else message + site
     echo = any(isinstance(e, RankFailed) and e.rank is not None for e in (error, cause))
+    if isinstance(error, Stalled) or (isinstance(error, OutOfStep) and line in message):
+        details = "\n".join(_clip(message.splitlines(), _MOST_LINES))
+        return Story(summary, f"raised{site}", details, echo, is_everyones=True)
     return Story(summary, f"raised{site}", "\n".join(lines), echo)
+
+
+def pass_to_hook(hook: Callable[..., object], error: BaseException) -> None:
+    """Let an exception hook hear of an error that is reported already, without printing it."""
+    if hook is not sys.__excepthook__:
+        # The hook that `init_process_group` installs only prints, but may wrap one that does more.
+        is_torchs = str(getattr(hook, "__module__", "")).startswith("torch.")
+        with redirect_stderr(io.StringIO()) if is_torchs else nullcontext():
+            hook(type(error), error, error.__traceback__)
 
 
 def story_of_exit(code: int) -> Story:
@@ -93,15 +114,24 @@ def compose(stories: Mapping[int, Story]) -> str:
     """Report the first cause in full and any other in a line. Under 40 lines at any size."""
     first = stories[first_cause(stories)]
     if first.echo:
-        return first.summary
+        return "\n".join(_clip(first.summary.splitlines(), _MOST_LINES))
     causes = {rank: story.summary for rank, story in stories.items() if not story.echo}
     same = group_ranks(causes)[first.summary]
     headline = first.headline.replace("was ", "were ", 1) if same[1:] else first.headline
-    parts = [f"{name_ranks(same)} {headline}.", first.details]
-    others = {r: text.splitlines()[0][:160] for r, text in causes.items() if r not in same}
+    parts = ["" if first.is_everyones else f"{name_ranks(same)} {headline}.", first.details]
+    others = {
+        rank: text.splitlines()[0][:160]
+        for rank, text in causes.items()
+        if rank not in same and not (first.is_everyones and stories[rank].is_everyones)
+    }
     if others:
         parts += ["Other failures:", rank_table(others, most=3)]
     return "\n".join(part for part in parts if part)
+
+
+def in_our_name(text: str) -> str:
+    """Show who is speaking, unless the text starts with the name of one of our errors."""
+    return text if text.startswith("abreast.") else f"abreast: {text}"
 
 
 def _message(error: BaseException) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import selectors
 import signal
 import socket
@@ -18,7 +17,15 @@ from typing import BinaryIO
 
 from abreast.launch import link
 from abreast.launch.output import Relay
-from abreast.launch.processes import Guardian, Process, Request, Starter, signal_group, spawn
+from abreast.launch.processes import (
+    Guardian,
+    Process,
+    Request,
+    Starter,
+    common_environment,
+    signal_group,
+    spawn,
+)
 from abreast.launch.report import Story, compose, first_cause, story_of_exit
 
 PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -42,6 +49,8 @@ class Rank:
     joined: bool = False
     result: bytes | None = None
     exception: bytes | None = None
+    announced: int | None = None
+    """The exit code that it said it would end with. Its way out may yet be cut short."""
     received: bytearray = field(default_factory=bytearray)
 
 
@@ -87,7 +96,7 @@ class Supervisor:
             store = stack.enter_context(socket.socket())
             store.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             store.bind(("127.0.0.1", 0))
-            environment = _environment(self._size, store.getsockname()[1])
+            environment = common_environment(self._size, store.getsockname()[1])
             try:
                 for number in range(self._size):
                     guardian.watch(self._start_rank(number, environment, store, stack))
@@ -202,24 +211,29 @@ class Supervisor:
                 rank.result = content
             elif topic == "raised":
                 story, whole, rank.exception = content
+                rank.announced = 1
                 if rank.log is not None:
                     with suppress(OSError):
                         rank.log.write(whole.encode(errors="replace"))
-                # What a rank says as we end it, such as that its workers died, is no cause.
-                if signal.SIGINT not in self._sent and not self._is_ending():
+                if not self._is_ending():
                     self._fail(number, story)
+            elif topic == "exiting" and content:
+                rank.announced = content
+                if content != link.PREEMPTED and not self._is_ending():
+                    self._fail(number, story_of_exit(content))
 
     def _is_ending(self) -> bool:
-        return bool(self._stories) and signal.SIGTERM not in self._due
+        """What a rank says as we end it, such as that its workers died, is no cause."""
+        is_terminated = bool(self._stories) and signal.SIGTERM not in self._due
+        return is_terminated or signal.SIGINT in self._sent
 
     def _ended(self, number: int, code: int) -> None:
-        if code == link.PREEMPTED:
+        announced = self.ranks[number].announced
+        if link.PREEMPTED in (code, announced) or signal.SIGINT in self._sent:
             self._schedule(signal.SIGKILL, _CLEAN_UP)
-        elif -code in self._sent or signal.SIGINT in self._sent:
-            self._schedule(
-                signal.SIGKILL, _CLEAN_UP if signal.SIGINT in self._sent else _KILL_AFTER
-            )
-        elif code != 0 and number not in self._stories and not self._is_ending():
+        elif -code in self._sent or announced:
+            self._schedule(signal.SIGKILL, _KILL_AFTER)
+        elif code < 0 or (code > 0 and not self._is_ending()):
             if -code in PREEMPTION_SIGNALS:
                 self._stopped_by = -code
             self._fail(number, story_of_exit(code))
@@ -235,11 +249,11 @@ class Supervisor:
         self._due[number] = min(moment, self._due.get(number, moment))
 
     def _outcome(self) -> Outcome:
-        codes = [rank.code or 0 for rank in self.ranks]
+        codes = [rank.announced or rank.code or 0 for rank in self.ranks]
         stopped = self._stopped_by is not None
         culprit = first_cause(self._stories) if self._stories else None
         if culprit is not None and not self._stories[culprit].echo:
-            code = 1 if self.ranks[culprit].exception else codes[culprit] or 1
+            code = codes[culprit] or 1
             return Outcome(
                 code if code > 0 else 128 - code, compose(self._stories), culprit, stopped
             )
@@ -251,21 +265,3 @@ class Supervisor:
         if culprit is not None:
             return Outcome(1, compose(self._stories), culprit)
         return Outcome(0)
-
-
-def _environment(size: int, port: int) -> dict[str, str]:
-    # An outer torchrun's variables would send the ranks to its store.
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("TORCHELASTIC_", "PET_")) and name != link.STORE_SOCKET
-    }
-    return inherited | {
-        "WORLD_SIZE": str(size),
-        "LOCAL_WORLD_SIZE": str(size),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        "NCCL_SOCKET_IFNAME": "lo",
-        link.SECRET: secrets.token_hex(32),
-    }

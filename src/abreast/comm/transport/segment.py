@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import secrets
+import stat
 import sys
 import tempfile
 from typing import NamedTuple
@@ -45,13 +46,17 @@ class Segment:
 
 def attach(address: Address) -> mmap.mmap:
     """Map a segment, or raise `OSError`."""
-    # In another container that path may be some other file, which must not be written to.
-    with open(address.path, "rb", buffering=0, opener=_without_waiting) as file:
-        if os.pread(file.fileno(), _PROOF_BYTES, address.size).hex() != address.proof:
-            raise OSError("the ranks do not see each other's processes")
-    with open(address.path, "r+b", buffering=0) as file:
-        return mmap.mmap(file.fileno(), address.size)
-
-
-def _without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)
+    # In another container that path may be some other file. This handle opens nothing yet.
+    handle = os.open(address.path, os.O_PATH)
+    try:
+        found = os.fstat(handle)
+        # Ranks unpickle what they read here, so nobody else may be able to write to it.
+        if found.st_uid != os.geteuid() or found.st_mode & 0o077 or found.st_nlink:
+            raise OSError("it is not private to this user")
+        if stat.S_ISREG(found.st_mode):
+            with open(f"/proc/self/fd/{handle}", "r+b", buffering=0) as file:
+                if os.pread(file.fileno(), _PROOF_BYTES, address.size).hex() == address.proof:
+                    return mmap.mmap(file.fileno(), address.size)
+    finally:
+        os.close(handle)
+    raise OSError("the ranks do not see each other's processes")

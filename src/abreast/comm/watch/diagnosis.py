@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping
+from types import FrameType
 from typing import NamedTuple
 
 import psutil
@@ -22,6 +23,7 @@ from abreast.launch.report import format_frames
 
 _MOST_STACKS = 2
 _MOST_FRAMES = 4
+_SECONDS_FOR_A_STACK = 0.3
 
 
 class Sighting(NamedTuple):
@@ -33,9 +35,13 @@ class Sighting(NamedTuple):
     stack: str = ""
 
 
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
 def see_self(pulse: Pulse) -> Sighting:
     """From the watchdog's thread, look at the main one."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = main_frame()
     site = call_site(frame)
     if pulse.is_waiting:
         return Sighting("waiting", f"waiting in {pulse.call.name if pulse.call else '?'} at {site}")
@@ -80,10 +86,17 @@ def _tap(pid: int, path: str) -> str:
         with open(path, errors="replace") as dump:
             dump.seek(0, os.SEEK_END)
             os.kill(pid, _tap_signal())
-            time.sleep(0.1)
-            found = re.findall(r'File "(.*)", line (\d+) in (.*)', dump.read())
+            text, deadline = "", time.monotonic() + _SECONDS_FOR_A_STACK
+            while not text and time.monotonic() < deadline:
+                time.sleep(0.05)
+                text = dump.read()
+            time.sleep(0.02)  # It is written in many small parts.
+            text += dump.read()
     except OSError:
         return ""
+    # faulthandler escapes what is not ASCII.
+    text = re.sub(r"\\(x\w{2}|u\w{4}|U\w{8})", lambda code: chr(int(code[1][1:], 16)), text)
+    found = re.findall(r'File "(.*)", line (\d+) in (.*)', text)
     frames = [traceback.FrameSummary(file, int(line), name) for file, line, name in found]
     return "\n".join(format_frames(frames[::-1], _MOST_FRAMES))
 

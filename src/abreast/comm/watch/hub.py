@@ -169,9 +169,12 @@ class Hub:
             self._after(0, self._answer)
 
     def _answer(self) -> None:
-        seen = {
-            rank: self._sightings.get(rank) or self._look_at(rank) for rank in range(self._size)
-        }
+        seen = {}
+        for rank in range(self._size):
+            if rank not in self._sightings:
+                # Looking takes a moment. Those who asked must not conclude that rank 0 is late.
+                self._beat()
+            seen[rank] = self._sightings.get(rank) or self._look_at(rank)
         frozen = any(sighting.state == "frozen" for sighting in seen.values())
         text, progress = describe(seen), sum(self._progress.values())
         for wire in self._askers:

@@ -33,11 +33,12 @@ class Pulse:
         self.patient = False
         """Whether the rank that this one waits for may take as long as it likes."""
         self.verdict: Verdict | None = None
-        self._is_asking = False
+        self.blocked_in: int | None = None
+        """The collective for whose sake this rank is inside torch, where it hears no verdict."""
 
     @property
     def is_waiting(self) -> bool:
-        return self.entered != self.finished or self._is_asking
+        return self.entered != self.finished or self.blocked_in is not None
 
     def enter(self, call: Call | None) -> int:
         """Begin a collective, and return its number."""
@@ -56,11 +57,14 @@ class Pulse:
         verdict = self.verdict
         if verdict is None or self.entered <= verdict.after:
             return
+        raise self.error_for(verdict, call_site())
+
+    def error_for(self, verdict: Verdict, site: str) -> AbreastError:
         if verdict.culprit is None:
-            raise Stalled(verdict.message)
+            return Stalled(verdict.message)
         name = self.call.name if self.call else "a collective"
-        waiting = f"The others were waiting for it in {name} at {call_site()}."
-        raise RankFailed(f"{verdict.message} {waiting}", verdict.culprit)
+        waiting = f"The others were waiting for it in {name} at {site}."
+        return RankFailed(f"{verdict.message} {waiting}", verdict.culprit)
 
     def explain(self, error: BaseException) -> AbreastError:
         """Return the real cause of a lost connection, which is seldom the rank at its far end."""
@@ -76,24 +80,26 @@ class Pulse:
     @contextmanager
     def waiting_in(self, call: Call) -> Iterator[None]:
         """Watch over a wait inside torch.distributed that every rank goes through."""
-        number = self.enter(call)
+        number = self.blocked_in = self.enter(call)
         try:
             yield
         except RuntimeError as error:
             raise self.explain(error) from error
+        finally:
+            self.blocked_in = None
         self.finished = number
 
     @contextmanager
     def asking_rank_0(self, call: Call) -> Iterator[None]:
         """Watch over a request to the store, which is no collective and so has no number."""
-        self.call, self._is_asking = call, True
+        self.call, self.blocked_in = call, self.entered + 1
         try:
             yield
         except RuntimeError as error:
             self.entered += 1
             raise self.explain(error) from None
         finally:
-            self._is_asking = False
+            self.blocked_in = None
 
     @contextmanager
     def patiently(self) -> Iterator[None]:

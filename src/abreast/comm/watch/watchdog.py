@@ -12,17 +12,20 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
+from typing import NoReturn
 
 from abreast.comm.watch import TICK
-from abreast.comm.watch.diagnosis import Sighting, describe, see_self
+from abreast.comm.watch.diagnosis import Sighting, describe, main_frame, see_self
 from abreast.comm.watch.hub import SURVEY_SECONDS, Hub, died
 from abreast.comm.watch.pulse import Pulse, Verdict
 from abreast.comm.watch.wire import Wire
+from abreast.errors import AbreastError, RankFailed, call_site
 from abreast.launch import link
-from abreast.launch.report import compose, story_of_exception
+from abreast.launch.report import compose, in_our_name, pass_to_hook, story_of_exception
 
 _REPORT_AFTER = 30.0
 _SECONDS_FOR_THE_HUB = 1.0
+_SECONDS_TO_GET_OUT = 1.0
 _STALLED_ADVICE = (
     "If that is slow work and no fault, raise `init(timeout=...)` or ABREAST_TIMEOUT.\n"
     "Work for rank 0 alone has no limit in `world.on_main(fn)`."
@@ -37,7 +40,18 @@ def report_after(timeout: float) -> float:
 def say(text: str) -> None:
     """Print to standard error in one write, past whatever lock the main thread may hold."""
     with suppress(OSError):
-        os.write(2, f"abreast: {text}\n".encode(errors="replace"))
+        os.write(2, f"{in_our_name(text)}\n".encode(errors="replace"))
+
+
+def give_up(error: AbreastError) -> NoReturn:
+    """From another thread, end a process whose main thread is where nothing can be raised."""
+    if link.is_supervised():
+        link.tell_raised(error)
+    else:
+        say(f"abreast.{type(error).__name__}: {error}")
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(1)
 
 
 def _say_unless_supervised(text: str) -> None:
@@ -69,7 +83,7 @@ class Watchdog:
 
         self._progress_of_all = 0
         self._last_seen = (0, 0)
-        self._still = 0.0
+        self._still = self._trapped = self._unheard = 0.0
         self._asked_at: float | None = None
         self._has_warned = False
         self._is_gone = self._closed = False
@@ -77,6 +91,8 @@ class Watchdog:
         self._reported = threading.Event()
 
         self._pid = os.getpid()
+        # Under other launchers a rank may rightly outlive its parent, as with nohup.
+        self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         # A loader worker that kept our socket open would hide this rank's death.
         os.register_at_fork(after_in_child=self._forget_sockets)
         self._earlier_hook, sys.excepthook = sys.excepthook, self._on_exception
@@ -116,8 +132,7 @@ class Watchdog:
             # The hub cannot. Rank 1 goes first, and the launcher ends the rest before they speak.
             time.sleep(_SECONDS_FOR_THE_HUB if self._rank > 1 else 0)
             say(compose({self._rank: story}))
-        if self._earlier_hook is not sys.__excepthook__:
-            self._earlier_hook(kind, error, trace)
+        pass_to_hook(self._earlier_hook, error)
 
     def _watch(self) -> None:
         selector = selectors.PollSelector()
@@ -127,15 +142,28 @@ class Watchdog:
             if selector.select(last + TICK - time.monotonic()):
                 messages = self._wire.receive()
                 if messages is None:
+                    selector.unregister(self._wire.socket)
                     self._lose_hub()
-                    return
-                for message in messages:
+                for message in messages or ():
                     getattr(self, f"_on_{message.pop('kind')}")(**message)
             now = time.monotonic()
             if now >= last + TICK:
                 # Time that passed while this process was suspended does not count.
-                self._tick(min(now - last, 2 * TICK))
-                last = now
+                seconds, last = min(now - last, 2 * TICK), now
+                if selector.get_map():
+                    self._tick(seconds)
+                self._end_if_trapped(seconds)
+                if self._torchrun not in (None, os.getppid()):
+                    give_up(RankFailed(f"torchrun has gone, so rank {self._rank} ends too."))
+
+    def _end_if_trapped(self, seconds: float) -> None:
+        verdict, number = self._pulse.verdict, self._pulse.blocked_in
+        if verdict is None or number is None or number <= verdict.after:
+            self._trapped = 0.0
+            return
+        self._trapped += seconds
+        if self._trapped > _SECONDS_TO_GET_OUT:
+            give_up(self._pulse.error_for(verdict, call_site(main_frame())))
 
     def _lose_hub(self) -> None:
         if self._closed or self._is_gone:
@@ -156,12 +184,13 @@ class Watchdog:
             self._asked_at, self._has_warned = None, False
             return
         self._still += seconds
+        self._unheard += seconds
         if self._asked_at is None:
             quiet = self._has_warned or pulse.patient
             if self._still >= (self.timeout if quiet else report_after(self.timeout)):
-                self._asked_at = self._still
+                self._asked_at, self._unheard = self._still, 0.0
                 self._wire.send("survey")
-        elif self._still - self._asked_at > SURVEY_SECONDS + _SECONDS_FOR_THE_HUB:
+        elif self._unheard > SURVEY_SECONDS + _SECONDS_FOR_THE_HUB:
             # The hub does not answer, so rank 0 is the late one.
             sighting = self._look_at(0)
             self._on_survey(describe({0: sighting}), sighting.state == "frozen", self._rank == 1)
@@ -183,7 +212,7 @@ class Watchdog:
                 say(f"nothing has moved for {report_after(self.timeout):g} s: {text}\n\n{ending}")
 
     def _on_beat(self, progress: int) -> None:
-        self._progress_of_all = progress
+        self._progress_of_all, self._unheard = progress, 0.0
 
     def _on_look(self) -> None:
         self._wire.send("sighting", sighting=see_self(self._pulse))
