@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from abreast import settings
-from abreast.cluster.cores import available_cores, threads_per_rank, user_threads
+from abreast.cluster.cores import threads_per_rank, user_threads
 from abreast.comm.connection import Connection
 from abreast.comm.device import parse_device
 from abreast.comm.fingerprint import Call
@@ -76,7 +76,7 @@ def init(
     if bitwise:
         _make_deterministic()
     elif user_threads(os.environ) is None:
-        events.workers_wanted.listen(_Threads(connection.neighbours).make_room)
+        events.workers_wanted.listen(_Threads(connection.cores).make_room)
     _process.world = World(connection, events, seed=common, bitwise=bool(bitwise))
     return _process.world
 
@@ -149,12 +149,12 @@ def _make_deterministic() -> None:
 class _Threads:
     """Gives torch this rank's share of the cores, until the user sets another number."""
 
-    def __init__(self, neighbours: int) -> None:
-        self._neighbours, self._cores = neighbours, available_cores()
+    def __init__(self, cores: float) -> None:
+        self._cores = int(cores)
         self._count = torch.get_num_threads()
         self.make_room(0)
 
     def make_room(self, workers: int) -> None:
         if torch.get_num_threads() == self._count:
-            self._count = min(self._count, threads_per_rank(self._cores, self._neighbours, workers))
+            self._count = min(self._count, threads_per_rank(self._cores, 1, workers))
             torch.set_num_threads(self._count)

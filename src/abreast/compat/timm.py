@@ -183,8 +183,8 @@ def init_distributed_device_so(
             device = _own_device(kind, connection.local_rank)
             if index:
                 warn(f"the index of device='{kind}:{index}' is dropped: this rank uses {device}.")
-    if device.startswith("cuda:"):
-        torch.cuda.set_device(device)
+    if device.startswith(("cuda:", "npu:")):
+        getattr(torch, kind).set_device(device)
     return {
         "device": device,
         "global_rank": connection.rank if connection else 0,

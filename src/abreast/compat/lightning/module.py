@@ -113,7 +113,8 @@ class _LightningModuleWrapperBase(nn.Module):
     def _record(self: _Wrapper, **attributes: Any) -> _Wrapper:
         """LightningModules remember their device and dtype, and torch does not tell a child."""
         for module in self.modules():
-            if _is_lightning(module) or isinstance(module, _LightningModuleWrapperBase):
+            is_wrapper = isinstance(module, _LightningModuleWrapperBase)
+            if is_wrapper or module is self._forward_module or _is_lightning(module):
                 vars(module).update(attributes)
         return self
 
