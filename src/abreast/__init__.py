@@ -20,6 +20,7 @@ from abreast.errors import (
 from abreast.launch.call import launch
 
 if TYPE_CHECKING:
+    from abreast.checkpoint.checkpointer import Checkpointer
     from abreast.data.batch import Batch
     from abreast.data.loader import Loader
     from abreast.data.meter import Meter
@@ -31,6 +32,7 @@ __all__ = [
     "AbreastWarning",
     "Batch",
     "CheckpointError",
+    "Checkpointer",
     "ConfigError",
     "Loader",
     "Meter",
@@ -45,6 +47,7 @@ __all__ = [
 # These import torch, which the supervisor must not.
 _LAZY = {
     "Batch": "data.batch",
+    "Checkpointer": "checkpoint.checkpointer",
     "Loader": "data.loader",
     "Meter": "data.meter",
     "World": "world",

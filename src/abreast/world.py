@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from abreast.checkpoint.checkpointer import Checkpointer
+from abreast.checkpoint.keeper import Keeper
 from abreast.comm import objects, reductions, turns
 from abreast.comm.concat import concat
 from abreast.comm.connection import Connection
@@ -41,6 +45,7 @@ class World:
         self._seed, self._bitwise = seed, bitwise
         self._replicas = Replicas(self._channel, events, bitwise)
         self._mapper = Mapper(self._channel, connection.store)
+        self._keeper = Keeper(self._channel, events)
 
     def __repr__(self) -> str:
         return f"<World: rank {self.rank} of {self.size}, {self.device}, {self.transport}>"
@@ -295,3 +300,25 @@ class World:
     def meter(self) -> Meter:
         """Return a new meter, for means of metrics over steps and ranks."""
         return Meter(self._channel)
+
+    # Checkpoints
+
+    def checkpointer(
+        self,
+        directory: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        every: int | timedelta | None = None,
+        keep: int | None = 3,
+    ) -> Checkpointer:
+        """Return a checkpointer. From now on, SIGTERM and SIGUSR1 save before they end the run.
+
+        Args:
+            directory: Only rank 0 needs to see it, and only one job can use it at a time.
+            state: Names for objects with `state_dict` and `load_state_dict`, or for plain dicts,
+                which are updated in place. Random state is always included.
+            every: Save in the background at this many steps of the first loader in `state`, or
+                after this much time.
+            keep: How many unnamed checkpoints to keep, or None for all.
+        """
+        return Checkpointer(self._keeper, directory, state, every=every, keep=keep)

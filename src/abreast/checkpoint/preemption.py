@@ -1,0 +1,124 @@
+"""Hear a request to stop, and end the run anyway if no chance to save comes in time."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+from abreast.comm.watch.pulse import Pulse
+from abreast.comm.watch.watchdog import say
+from abreast.errors import warn
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_TICK = 0.05
+
+
+class Preemption:
+    """`before_ending` is called from another thread, if the run is about to end unsaved."""
+
+    def __init__(
+        self, pulse: Pulse, rank: int, grace: float, before_ending: Callable[[], None]
+    ) -> None:
+        self._pulse, self._rank, self._grace = pulse, rank, grace
+        self._before_ending = before_ending
+        self.received: int | None = None
+        self._is_busy = self._is_answered = False
+        self._earlier: dict[int, Any] = {}
+        self._pipe: int | None = None
+        self._has_wakeup = False
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+
+    def listen(self) -> None:
+        self._is_answered = False
+        if self._pipe is not None:
+            return
+        if threading.current_thread() is not threading.main_thread():
+            warn("a checkpointer that is made outside the main thread cannot save on SIGTERM.")
+            return
+        read, self._pipe = os.pipe()
+        os.set_blocking(self._pipe, False)
+        threading.Thread(target=self._watch, args=[read], name="abreast grace", daemon=True).start()
+        self._earlier = {number: signal.signal(number, self._hear) for number in SIGNALS}
+        # Python's handlers wait for a call into C to end, which a stuck one never does.
+        taken = signal.set_wakeup_fd(self._pipe, warn_on_full_buffer=False)
+        self._has_wakeup = taken == -1
+        if not self._has_wakeup:
+            signal.set_wakeup_fd(taken)
+
+    def stop_listening(self) -> None:
+        """Give the signals back to whoever had them. One that has come still ends the run."""
+        if self._pipe is None or threading.current_thread() is not threading.main_thread():
+            return
+        for number, earlier in self._earlier.items():
+            if signal.getsignal(number) == self._hear:
+                signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+        if self._has_wakeup and (taken := signal.set_wakeup_fd(-1)) != self._pipe:
+            signal.set_wakeup_fd(taken)
+        pipe, self._pipe = self._pipe, None
+        os.close(pipe)
+
+    @contextmanager
+    def put_off(self) -> Iterator[None]:
+        """Let a save that has begun take as long as it needs."""
+        before, self._is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._is_busy = before
+
+    def answer(self) -> None:
+        """The checkpoint is safe, and the process is on its way out."""
+        self._is_answered, self.received = True, None
+
+    def _hear(self, number: int, frame: FrameType | None) -> None:
+        self.received = number
+        if self._pipe is not None:
+            with suppress(OSError):
+                os.write(self._pipe, bytes([number]))
+        if callable(earlier := self._earlier[number]):
+            earlier(number, frame)
+
+    def _leave_to_parent(self) -> None:
+        was_listening = self._pipe is not None
+        self.stop_listening()
+        # Slurm may send it to every process of the job, and a worker must keep loading.
+        if was_listening and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+    def _watch(self, read: int) -> None:
+        with open(read, "rb", buffering=0) as pipe:
+            while heard := pipe.read(1):
+                # The user may have taken the signal over since.
+                if heard[0] in SIGNALS and signal.getsignal(heard[0]) == self._hear:
+                    self._count_down(heard[0])
+
+    def _count_down(self, number: int) -> None:
+        deadline = time.monotonic() + self._grace
+        while not self._is_answered:
+            is_late = time.monotonic() >= deadline
+            is_hopeless = is_late or self._pulse.verdict is not None
+            # In this order: the answer comes while it is still busy.
+            if is_hopeless and not self._is_busy and not self._is_answered:
+                self._before_ending()
+                if is_late:
+                    say(
+                        f"rank {self._rank} got {signal.Signals(number).name}, and no batch came "
+                        f"within {self._grace:g} s (ABREAST_GRACE), so the run ends unsaved."
+                    )
+                _die_of(number)
+            time.sleep(_TICK)
+
+
+def _die_of(number: int) -> None:
+    """End as if there had been no handler, so that the launcher sees why."""
+    # `signal.signal` works in the main thread alone, which may be stuck.
+    ctypes.CDLL(None).signal(number, ctypes.c_void_p(signal.SIG_DFL.value))
+    signal.raise_signal(number)
+    os._exit(128 + number)  # A container's first process is immune.
