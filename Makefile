@@ -3,13 +3,16 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-peers lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-peers:
+	bash tests/peers/run $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ CPU = torch.device("cpu")
 
 # NumPy's Mersenne Twister is 624 words and a position.
 _TWISTER_BYTES = 625 * 4
+_numpy: Any = np.random  # Its stubs lack the functions that swap the bit generator.
 
 
 def seed_all(seed: int, device: torch.device = CPU) -> None:
@@ -26,6 +27,8 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
     # torch and NumPy run the same algorithm on 32 bits of seed: give each its own half.
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
     np.random.seed(seed >> 32)
+    if type(generator := _numpy.get_bit_generator()) is not np.random.MT19937:
+        _numpy.set_bit_generator(generator)  # Seeding any other kind keeps a spare deviate.
     random.seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
@@ -64,7 +67,7 @@ class _Twister(NamedTuple):
 
 
 def _copy_numpy() -> Any:
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
+    generator = _numpy.get_bit_generator()
     if type(generator) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     # `get_state` and `set_state` take a hundred times as long as copying the words.
@@ -86,7 +89,7 @@ def _restore_numpy(state: Any) -> None:
     if isinstance(state, _Twister):
         ctypes.memmove(state.generator.ctypes.state_address, state.words, _TWISTER_BYTES)
         # This also drops a spare deviate.
-        np.random.set_bit_generator(state.generator)  # type: ignore[attr-defined,unused-ignore]
+        _numpy.set_bit_generator(state.generator)
     else:
         np.random.set_state(state)
 

@@ -46,3 +46,8 @@ def will_accumulate(leaf: Node) -> bool:
 def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
     """Return the live table of a module's own buffers, which also lists those set to None."""
     return module._buffers
+
+
+def rebuild_buckets(model: torch.nn.parallel.DistributedDataParallel) -> None:
+    """Let DDP reorder its buckets, as its own forward pass does before each backward pass."""
+    model.reducer._rebuild_buckets()

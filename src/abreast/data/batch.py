@@ -7,6 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Generator, Iterator
 from functools import partial, reduce
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
 from abreast.data.source import Dealt
-from abreast.errors import ConfigError, call_site, name_ranks
+from abreast.errors import AbreastError, ConfigError, call_site, name_ranks
 from abreast.events import Events
 from abreast.nested import flatten
 from abreast.order.seeds import Purpose, derive
@@ -24,7 +25,8 @@ from abreast.scope import Loop
 
 _END = Call("the end of `for ... in batch`")
 _TOTAL = Call("batch.total(fn)")
-_UNPACKING = frozenset(dis.opmap[name] for name in ("UNPACK_SEQUENCE", "UNPACK_EX"))
+_UNPACKING = ("UNPACK_SEQUENCE", "UNPACK_EX")
+_DISCARDING = ("POP_TOP", "POP_ITER")
 _NEEDS_THE_LOOP = """\
 A batch holds this rank's pieces, which may be none or several. Loop over it:
 
@@ -88,9 +90,8 @@ class Batch:
         return values[0][1].rebuild(reduce(operator.add, map(_countable, c)) for c in columns)
 
     def __iter__(self) -> Iterator[Any]:
-        caller = sys._getframe(1)
         # Unpacking would even work by luck where a rank has as many pieces as there are names.
-        if caller.f_code.co_code[caller.f_lasti] in _UNPACKING:
+        if _is_at(sys._getframe(1), _UNPACKING):
             raise ConfigError(f"the batch at {call_site()} cannot be unpacked. {_NEEDS_THE_LOOP}")
         return self._run()
 
@@ -134,9 +135,7 @@ class Batch:
             scope.rows = rows
             common.restore()
             if not is_through:
-                # This may be an exception on its way out, so it is no time to wait or raise.
-                events.loop_left.emit(loop)
-                scope.unfinished = partial(self._end_early, loop, call_site())
+                self._leave(loop, by_break=_is_at(sys._getframe().f_back, _DISCARDING))
         self._end(loop)
 
     def _end(self, loop: Loop) -> None:
@@ -155,10 +154,31 @@ class Batch:
         self._events.loop_left.emit(loop)
         _refuse_a_loss(notes)
 
+    def _leave(self, loop: Loop, by_break: bool) -> None:
+        """Python is dropping the loop, and would only print an error raised now: keep it."""
+        scope = self._channel.scope
+        self._events.loop_left.emit(loop)
+        scope.unfinished = partial(self._end_early, loop, call_site())
+        # After a `break`, tell the ranks that wait at the loop's end. Otherwise this may be an
+        # exception on its way out, which is the better thing for them to hear of.
+        if by_break:
+            try:
+                scope.settle()
+            except AbreastError as error:
+                scope.unfinished = partial(_raise, error)
+
     def _end_early(self, loop: Loop, site: str) -> None:
         notes = self._channel.close_loop(_END, {"left": site, "effect": loop.has_effect})
         if not loop.refused:
             _refuse_a_loss(notes)
+
+
+def _is_at(frame: FrameType | None, instructions: tuple[str, ...]) -> bool:
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in instructions
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def _refuse_a_loss(notes: list[dict[str, Any]]) -> None:

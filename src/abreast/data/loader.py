@@ -71,7 +71,7 @@ class Loader:
 
     @property
     def step(self) -> int:
-        """The batches done in all. One is done when a loop over it ends or the next is asked for."""
+        """All batches done. One is done when a loop over it ends or the next is asked for."""
         return self._cursor.step
 
     def __len__(self) -> int:

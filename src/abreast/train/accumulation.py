@@ -40,9 +40,9 @@ class Accumulation:
         mark = self._marks.get(number)
         now = version(gradient)
         # Autograd adds in place, once, unless it builds a graph or the gradient is sparse.
-        if mark is not None and not (torch.is_grad_enabled() or mark[0].is_sparse):
-            if mark[0] is not gradient or now > mark[1] + 1:
-                self._on_tampering(number)
+        in_place = mark and not (torch.is_grad_enabled() or mark[0].is_sparse)
+        if mark and in_place and (mark[0] is not gradient or now > mark[1] + 1):
+            self._on_tampering(number)
         self._marks[number] = gradient, now
         self.used.add(number)
 

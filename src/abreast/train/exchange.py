@@ -109,7 +109,7 @@ class Exchange:
         spans: Sequence[Sequence[Span]],
         scale: float,
     ) -> Gradients:
-        """Return `scale` times the sum along the tree. `own` has one entry for each of our spans."""
+        """Return `scale` times the sum along the tree. `own` has an entry for each own span."""
         dense, sparse = _union(held)
         everyones = [span for theirs in spans for span in theirs]
         if self._channel.size == 1:

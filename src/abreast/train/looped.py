@@ -92,7 +92,9 @@ class LoopGradient:
         scale = piece.size / micro if self._tally.count is None else self._accumulation.unit
         part = {n: widen(gradient) for n, gradient in self._accumulation.take(more=True).items()}
         if scale != 1:
-            part = {number: gradient.mul_(scale) for number, gradient in part.items()}
+            part = {
+                n: (g * scale).coalesce() if g.is_sparse else g.mul_(scale) for n, g in part.items()
+            }
         self._tree.push(Span(piece.number, 1), part)
 
     def close(self) -> None:

@@ -30,7 +30,8 @@ class StepGuard:
     ) -> None:
         self._scope, self._parameters, self._flat = scope, parameters, flat
         self._strangers: Any = WeakTensorKeyDictionary()
-        """Parameters that are stepped and not replicated, with the gradient they got in a loop."""
+        """Parameters that are stepped and not replicated. Each has a weak reference to the
+        gradient that it got in a loop, None if it got none, or False if DDP or FSDP has it."""
         self.must_search = True
         events.loop_began.listen(self._search)
         register_optimizer_step_pre_hook(self._before_step)
@@ -53,9 +54,9 @@ class StepGuard:
 
     def _hear(self, parameter: Tensor) -> None:
         scope = self._scope
-        if scope.loop is not None and not scope.alone and parameter.grad is not None:
-            if self._strangers.get(parameter) is not False:
-                self._strangers[parameter] = weakref.ref(parameter.grad)
+        is_ours = self._strangers.get(parameter) is not False
+        if is_ours and scope.loop is not None and not scope.alone and parameter.grad is not None:
+            self._strangers[parameter] = weakref.ref(parameter.grad)
 
     def _before_step(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
         self._scope.require_no_loop("optimizer.step()")

@@ -1,0 +1,1 @@
+"""Speed, memory and distance from one process. docs/performance.md has the results."""

@@ -1,0 +1,80 @@
+"""The models that are timed, each with made-up data of the right shape."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+import abreast
+
+BATCHES = 64
+
+
+class Work(NamedTuple):
+    model: Callable[[], nn.Module]
+    batch_size: int
+    inputs: Callable[[int], Tensor]
+
+    def dataset(self) -> TensorDataset:
+        samples = BATCHES * self.batch_size
+        return TensorDataset(self.inputs(samples), torch.randint(10, (samples,)))
+
+
+def mlp(*widths: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for above, below in zip(widths, [*widths[1:], 10], strict=True):
+        layers += [nn.Linear(above, below), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def transformer() -> nn.Module:
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+    return nn.Sequential(nn.Embedding(1000, 256), encoder, nn.Flatten(), nn.Linear(64 * 256, 10))
+
+
+def conv_net() -> nn.Module:
+    layers: list[nn.Module] = []
+    for above, below in ((3, 32), (32, 64), (64, 128)):
+        layers += [nn.Conv2d(above, below, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), mlp(128 * 4 * 4, 128))
+
+
+WORKS = {
+    "small MLP": Work(lambda: mlp(64, 208, 208), 128, lambda n: torch.randn(n, 64)),
+    "large MLP": Work(lambda: mlp(1024, 2048, 2048, 1024), 64, lambda n: torch.randn(n, 1024)),
+    "embedding bag": Work(
+        lambda: nn.Sequential(nn.EmbeddingBag(125_000, 64), nn.Linear(64, 10)),
+        256,
+        lambda n: torch.randint(125_000, (n, 20)),
+    ),
+    "transformer": Work(transformer, 8, lambda n: torch.randint(1000, (n, 64))),
+    "conv net": Work(conv_net, 64, lambda n: torch.randn(n, 3, 32, 32)),
+}
+
+
+def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
+    # So slowly that nothing is memorised: gradients near zero are denormal, and slow.
+    return torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+
+
+def our_step(
+    world: abreast.World, work: Work, micro_batch_size: int | None = None, counted: bool = False
+) -> Callable[[], None]:
+    """Return a function that takes one step with abreast, its shuffling loader included."""
+    model = world.replicate(work.model())
+    optimizer = optimizer_for(model)
+    options = {"micro_batch_size": micro_batch_size, "shuffle": True, "steps": 10**9}
+    batches = iter(world.loader(work.dataset(), work.batch_size, **options))
+
+    def step() -> None:
+        for x, y in next(batches):
+            loss = F.cross_entropy(model(x), y)
+            world.backward(loss, count=3 * len(y)) if counted else loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step

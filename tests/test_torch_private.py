@@ -1,0 +1,59 @@
+"""Holds each private name of torch's to the behaviour that abreast relies on."""
+
+import re
+
+import torch
+
+from abreast import torch_private as private
+from harness import ROOT
+
+
+def test_the_version_counts_changes_in_place():
+    tensor = torch.zeros(2)
+    before = private.version(tensor)
+    tensor.add_(1)
+    assert private.version(tensor) == before + 1
+
+
+def test_many_tensors_are_copied_whatever_their_strides():
+    sources, targets = [torch.rand(2, 3).T, torch.rand(())], [torch.empty(3, 2), torch.empty(())]
+    private.copy_each(targets, sources)
+    assert all(map(torch.equal, targets, sources))
+
+
+def test_a_callback_runs_at_the_end_of_its_own_backward_pass():
+    a, b, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+
+    def hook(_):
+        which = private.backward_pass_id()
+        private.after_backward(lambda: seen.append((which, a.grad.item(), b.grad.item())))
+
+    a.register_post_accumulate_grad_hook(hook)
+    for _ in range(2):
+        (a * b).backward()
+    assert [grads for _, *grads in seen] == [[1, 1], [2, 2]]
+    assert seen[0][0] != seen[1][0]
+
+
+def test_backward_is_told_from_autograd_grad():
+    a, b, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+    y = a * b
+    leaves = [node for node, _ in y.grad_fn.next_functions]
+    y.register_hook(lambda _: seen.append([private.will_accumulate(leaf) for leaf in leaves]))
+    y.backward(retain_graph=True)
+    y.backward(inputs=[b], retain_graph=True)
+    torch.autograd.grad(y, [a])
+    assert seen == [[True, True], [False, True], [False, False]]
+
+
+def test_batch_norm_and_its_buffers_are_found():
+    layer = torch.nn.BatchNorm3d(1, track_running_stats=False)
+    assert isinstance(layer, private.BatchNorm)
+    assert not isinstance(torch.nn.InstanceNorm1d(1), private.BatchNorm)
+    assert private.own_buffers(layer)["running_mean"] is None
+
+
+def test_no_other_module_uses_a_private_name_of_torch():
+    pattern = re.compile(r"\b(torch|dist|nn)(\.\w+)*\._[a-zA-Z]|\._version\b")
+    users = [p.name for p in (ROOT / "src").rglob("*.py") if pattern.search(p.read_text())]
+    assert users == ["torch_private.py"]

@@ -1,0 +1,132 @@
+import copy
+import gc
+import pickle
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import abreast
+from harness import both_transports, failure, launch
+
+
+def test_the_model_stays_plain_and_its_copies_are_not_replicated():
+    def main():
+        world = abreast.init()
+        model = nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1))
+        keys = list(model.state_dict())
+        assert type(world.replicate(model)) is nn.Sequential and list(model.state_dict()) == keys
+        if world.is_main:  # A copy that was still tied to the other rank would wait for it.
+            for plain in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+                plain(torch.randn(3, 1)).sum().backward()
+                assert plain[1].num_batches_tracked == 1
+        assert model[0].weight.grad is None
+        gone = [weakref.ref(model[0].weight), weakref.ref(model[1])]
+        del model
+        gc.collect()
+        return [reference() for reference in gone]
+
+    assert launch(main, n=2) == [[None, None]] * 2
+
+
+@both_transports
+def test_rank_0s_values_reach_all_whatever_their_size_or_strides(transport):
+    def main():
+        world = abreast.init()
+        model = nn.Module()
+        model.big = nn.Parameter(torch.full((5_000_000,), world.rank + 1.0))
+        model.register_buffer("flag", torch.tensor(world.is_main))
+        model.register_buffer("wide", torch.tensor([world.rank + 1]).expand(3))
+        world.replicate(model)
+        return model.big.unique().item(), model.flag.item(), model.wide.tolist()
+
+    assert launch(main, n=2, transport=transport) == [(1, True, [1, 1, 1])] * 2
+
+
+def test_without_sync_statistics_are_per_piece_and_then_averaged():
+    def main():
+        world = abreast.init()
+        norm = world.replicate(nn.BatchNorm1d(1, momentum=1.0), sync_batch_norm=False)
+        means = []
+        for batch in world.batches(
+            [[torch.tensor([[0.0], [2]])], [torch.tensor([[4.0], [8]])], []][world.rank]
+        ):
+            means = [round(norm(x).mean().item(), 6) for x in batch]
+        return means, [buffer.item() for buffer in norm.buffers()]
+
+    assert launch(main, n=3) == [([0], [3.5, 5, 1])] * 2 + [([], [3.5, 5, 1])]
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(()))
+        self.register_buffer("seen", None)
+
+    def forward(self, x):
+        self.last.data.copy_(x[0])
+        self.seen = x.clone()
+
+
+def remember(micro, bitwise=False):
+    world = abreast.init(bitwise=bitwise)
+    model = world.replicate(Remembers())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for batch in world.loader(torch.arange(1.0, 6), 4, micro_batch_size=micro):
+            for x in batch:
+                model(x)
+            world.last = model.last.item(), model.seen.tolist()
+            assert world.gather(world.last) == [world.last] * world.size
+    return world.last, [str(warning.message) for warning in caught]
+
+
+@both_transports
+def test_other_buffers_are_copied_from_the_first_piece(transport):
+    assert launch(remember, None, n=3, transport=transport) == [((5, [5]), [])] * 3
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_with_micro_batches_that_warns_once_or_is_refused(n):
+    (message,) = [text for _, texts in launch(remember, 2, n=n) for text in texts]
+    assert "the buffer last changes in the loop" in message
+    error = failure(remember, 2, True, n=n)
+    assert isinstance(error, abreast.ConfigError) and "cannot be bitwise" in str(error)
+
+
+def test_what_cannot_be_replicated_is_named():
+    def main():
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import Replicate, distribute_tensor
+
+        world = abreast.init()
+        spread = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (2,)), [Replicate()])
+        for thing, words in [
+            (nn.ParameterList([nn.Parameter(spread)]), "a DTensor"),
+            (nn.LazyLinear(2), "weight, which has no values yet"),
+            (nn.Sequential(nn.SyncBatchNorm(2)), "convert_sync_batchnorm"),
+            (nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), "pass the bare model"),
+            ([nn.Linear(1, 1)], "not this list"),
+        ]:
+            with pytest.raises(abreast.ConfigError, match=words):
+                world.replicate(thing)
+
+    launch(main, n=2)
+
+
+def test_training_inside_on_main_leaves_the_ranks_in_step():
+    def main():
+        world = abreast.init()
+
+        def gradient():
+            w = world.replicate(nn.Parameter(torch.ones(())))
+            for batch in world.loader(torch.tensor([1.0, 1, 1, 5]), 4, micro_batch_size=3):
+                for x in batch:
+                    (w * x).mean().backward()
+            return round(w.grad.item(), 6)
+
+        return world.on_main(gradient), gradient()
+
+    assert launch(main, n=2) == [(2, 2)] * 2
