@@ -211,6 +211,8 @@ def test_the_ranks_meet_at_dist_url_and_listen_on_loopback_alone(url, tmp_path):
     def main():
         given = forget_the_supervisor()
         rank, port = given["RANK"], int(given["MASTER_PORT"])
+        # As under torchrun, whose own store is at another port.
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE=str(url == "tcp"), MASTER_PORT="1")
         if url != "tcp":
             os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
         if url != "file with numbers":
