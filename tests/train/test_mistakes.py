@@ -131,7 +131,7 @@ def bitwise_with_own_division():
 MISTAKES = {
     "no inner loop": (no_inner_loop, "cannot be unpacked", THE_LOOP),
     "batch indexed": (batch_indexed, "cannot be indexed", THE_LOOP),
-    "step inside": (step_inside, "optimizer.step() at", "            ...\n        optimizer.step()"),
+    "step inside": (step_inside, "optimizer.step() at", "...\n        optimizer.step()"),
     "cleared after": (cleared_after_backward, "was cleared", "\n        optimizer.zero_grad()"),
     "cleared between": (cleared_between_pieces, "was cleared", THE_LOOP),
     "cleared only inside": (cleared_only_inside, "was cleared", THE_LOOP),

@@ -34,7 +34,7 @@ def attach(
     # rank's do, and it waits for our part of the sum.
     anchor = torch.empty(0, requires_grad=True)
     plan = channel, label, list(results), shares, sum_over_ranks
-    return _Crossing.apply(plan, anchor, *inputs)  # type: ignore[no-any-return]
+    return _Crossing.apply(plan, anchor, *inputs)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _Crossing(torch.autograd.Function):

@@ -95,8 +95,8 @@ def _stack(blocks: list[Any], axis: int, pad: float | None) -> Any:
         return np.concatenate(blocks, axis)
     shape = [max(sizes) for sizes in zip(*(block.shape for block in blocks), strict=True)]
     shape[axis] = sum(block.shape[axis] for block in blocks)
-    result = first.new_full(shape, pad) if isinstance(first, Tensor) else None
-    result = np.full(shape, pad, first.dtype) if result is None else result
+    is_tensor = isinstance(first, Tensor)
+    result = first.new_full(shape, pad) if is_tensor else np.full(shape, pad, first.dtype)
     start = 0
     for block in blocks:
         result[region(block.shape, axis, start)] = block

@@ -20,6 +20,7 @@ from abreast.order.seeds import Purpose, derive
 from abreast.randomness import Snapshot, seed_all, with_own_numbers
 
 _INDICES_AT_ONCE = 8192
+_NO_CUT = (None,)
 
 
 class _Order(NamedTuple):
@@ -66,7 +67,7 @@ def _rows_at_once(dataset: Any, indices: Sequence[Any]) -> Any:
         return _rows_at_once(dataset.dataset, [dataset.indices[index] for index in indices])
     if type(dataset) is not TensorDataset and type(dataset) is not Tensor:
         return None
-    tensors = [dataset] if type(dataset) is Tensor else dataset.tensors
+    tensors = [dataset] if isinstance(dataset, Tensor) else dataset.tensors
     if min(indices) < 0 or not all(t.is_cpu and t.layout is torch.strided for t in tensors):
         return None
     rows = torch.from_numpy(np.array(indices))
@@ -129,12 +130,12 @@ class IndexedSource:
         orders = (
             cut and _Order(*keys, start + cut.start, indices[cut.start : cut.stop])
             for start, indices, cuts in ahead
-            for cut in cuts or [None]
+            for cut in cuts or _NO_CUT
         )
         key = place.key(Purpose.LOOP)
         with closing(self._workers.load(orders)) as loaded:
             for start, indices, cuts in plan:
-                data = [next(loaded) for _ in cuts or [None]][: len(cuts)]
+                data = [next(loaded) for _ in cuts or _NO_CUT][: len(cuts)]
                 dealt = dealer.assemble(key, start, indices, cuts, data)
                 if self.may_differ:
                     dealt = dealt._replace(digest=zlib.crc32(repr(indices).encode()))

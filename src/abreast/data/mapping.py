@@ -18,7 +18,7 @@ from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
 from abreast.comm.objects import check_rank
 from abreast.data.loader import Loader, same_order
-from abreast.errors import ConfigError, call_site
+from abreast.errors import ConfigError, call_site, group_ranks
 from abreast.order.seeds import Purpose, derive
 from abreast.randomness import Snapshot, seed_all
 
@@ -177,9 +177,8 @@ def _join(results: list[Any], pad: float | None) -> Any:
     paths = structure.paths("fn(piece)")
 
     def complain(path: str, found: Mapping[int, str], advice: str) -> ConfigError:
-        first = {text: place for place, text in reversed(found.items())}
-        examples = [f"  piece {place}: {text}" for text, place in list(first.items())[::-1][:4]]
-        table = "\n".join(examples)
+        kinds = list(group_ranks(found).items())[:4]
+        table = "\n".join(f"  piece {places[0]}: {text}" for text, places in kinds)
         return ConfigError(f"{name} at {call_site()} cannot join {path}.\n\n{table}\n\n{advice}")
 
     outlines = {place: ", ".join(theirs.paths("x")) for place, (_, theirs) in enumerate(parts)}

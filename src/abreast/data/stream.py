@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from itertools import count
 from typing import Any, NamedTuple
@@ -27,8 +27,8 @@ class Stream:
     It starts at `position`: from `bookmark` if it keeps a state of its own, else by skipping.
     """
 
-    def __init__(self, iterable: Iterable[Any], key: int, position: int, bookmark: Any) -> None:
-        self._iterable: Any = iterable
+    def __init__(self, iterable: Any, key: int, position: int, bookmark: Any) -> None:
+        self._iterable = iterable
         self._key, self.position = key, 0
         if bookmark is not None:
             self._iterable.load_state_dict(copy.deepcopy(bookmark))

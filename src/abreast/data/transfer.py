@@ -18,9 +18,9 @@ def to_device(dealt: Dealt, device: torch.device) -> Dealt:
         return dealt
 
     def move(leaf: Any) -> Any:
-        # Graphs and the like know how to move themselves.
-        if isinstance(leaf, (Tensor, PackedSequence)):
+        if isinstance(leaf, Tensor):
             return leaf.to(device, non_blocking=True)
+        # Packed sequences, graphs and the like know how to move themselves.
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
     def is_packed(value: Any) -> bool:

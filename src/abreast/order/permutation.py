@@ -41,4 +41,4 @@ def _scramble(numbers: npt.NDArray[np.uint64], bits: int, key: int) -> npt.NDArr
     for turn in range(0, _ROUNDS, 2):
         high ^= derive_each(derive(key, turn), low) >> np.uint64(64 - high_bits)
         low ^= derive_each(derive(key, turn + 1), high) >> np.uint64(64 - low_bits)
-    return (high << np.uint64(low_bits)) | low
+    return np.asarray((high << np.uint64(low_bits)) | low)

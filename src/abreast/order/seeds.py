@@ -50,4 +50,4 @@ def derive_each(key: int, parts: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint6
     state = (parts ^ np.uint64(key)) + np.uint64(_GOLDEN)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(_FIRST)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(_SECOND)
-    return state ^ (state >> np.uint64(31))
+    return np.asarray(state ^ (state >> np.uint64(31)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,7 +76,7 @@ class BatchNorms:
         self._added = 0
         self._visits: dict[int, _Visit] = {}
         self._running: list[Any] = []
-        self._interception = _Interception(self._batch_norm)
+        self._interception: AbstractContextManager[Any] = _Interception(self._batch_norm)
 
     def add(self, model: nn.Module, synchronised: bool) -> None:
         for name, module in model.named_modules():

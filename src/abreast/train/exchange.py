@@ -127,7 +127,8 @@ class Exchange:
                 parts = [
                     part for theirs in self._channel.gather(_EXCHANGE, kept) for part in theirs
                 ]
-                total |= fold(zip(everyones, parts, strict=True), add_gradients)
+                sparse_total = fold(zip(everyones, parts, strict=True), add_gradients)
+                total |= sparse_total
         return {number: _scaled(parameters[number], g, scale) for number, g in total.items()}
 
     def _fold_dense(

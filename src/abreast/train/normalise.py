@@ -36,8 +36,8 @@ def across_ranks(channel: Channel, given: Arguments) -> Tensor:
     dims, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
     own_count = x.new_full((1,), x.numel() // x.shape[1])
     totals = reduce(channel, torch.cat([x.sum(dims), own_count]), "sum", name=_NAME)
-    count = totals[-1].detach()
-    mean = totals[:-1] / count
+    count: Tensor = totals[-1].detach()
+    mean: Tensor = totals[:-1] / count
     # A second round, since E[x²] - E[x]² loses every digit when the mean is large.
     centred = x - mean.view(shape)
     variance = reduce(channel, (centred * centred).sum(dims), "sum", name=_NAME) / count
