@@ -44,10 +44,19 @@ def marked_processes():
     return found
 
 
+def is_someone_elses(name):
+    # When a worker dies, torch's DataLoader makes empty files to test the limit on open ones, and
+    # its own SIGCHLD handler may interrupt that.
+    with suppress(FileNotFoundError):
+        is_probe = name.startswith("tmp") and not os.path.getsize(f"{TEMPORARY}/{name}")
+        return is_probe or name.startswith(KEPT_BY_OTHERS)
+    return True
+
+
 def traces():
     sockets = {c.laddr for c in psutil.Process().net_connections("inet")}
     segments = {f"/dev/shm/{name}" for name in os.listdir("/dev/shm")}
-    names = [name for name in os.listdir(TEMPORARY) if not name.startswith(KEPT_BY_OTHERS)]
+    names = [name for name in os.listdir(TEMPORARY) if not is_someone_elses(name)]
     return marked_processes() | sockets | segments | {f"{TEMPORARY}/{name}" for name in names}
 
 

@@ -10,6 +10,7 @@ from abreast.errors import ConfigError
 
 DEFAULT_TIMEOUT = 1800.0
 _TRANSPORTS = ("auto", "shm", "torch")
+_UNITS = {"s": 1, "m": 60, "h": 3600}
 _LONGEST_TIMEOUT = 1e6  # Seconds. Further on, torch's and the system's clocks overflow.
 
 
@@ -28,12 +29,14 @@ def transport() -> str:
 
 
 def seconds(name: str, typed: Any) -> float:
-    """Read a duration above zero: a number of seconds, its text, or a `timedelta`."""
+    """Read a duration above zero: a number of seconds, text such as `30m`, or a `timedelta`."""
     try:
         if hasattr(typed, "total_seconds"):
             number = typed.total_seconds()
+        elif isinstance(typed, str) and (unit := _UNITS.get(typed.strip()[-1:].lower())):
+            number = float(typed.strip()[:-1]) * unit
         else:
-            number = float(typed.lower().removesuffix("s") if isinstance(typed, str) else typed)
+            number = float(typed)
     except (TypeError, ValueError):
         number = math.nan
     if isinstance(typed, bool) or not number > 0:

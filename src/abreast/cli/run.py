@@ -87,6 +87,8 @@ def _process_count(text: str) -> int:
 
 def _task(options: argparse.Namespace) -> list[str]:
     if options.module:
+        if options.module[0].endswith(".py") and os.path.isfile(options.module[0]):
+            raise ConfigError(f"{options.module[0]!r} is a script: leave out `-m`")
         # Only the top package: looking inside it would import it here, and torch with it.
         package = options.module[0].partition(".")[0]
         sys.path.insert(0, os.getcwd())

@@ -7,6 +7,7 @@ import mmap
 import os
 import secrets
 import socket
+import sys
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -64,8 +65,6 @@ class Connection:
             warn(message)
         self.rank, self.size = placement.rank, placement.size
         self.local_rank, self.local_size, self.is_local_main = 0, 1, True
-        self.neighbours = 1
-        """The ranks that run on this one's cores, itself included."""
         self.cores = _share_of_cores(sorted(affinity()), cpu_quota(), [])
         """The cores that fall to this rank. Below 1 if ranks outnumber them."""
         self.store: dist.Store | None = None
@@ -127,7 +126,6 @@ class Connection:
         self.local_size = placement.local_size or len(local)
         if placement.local_rank is not None:
             self.local_rank = placement.local_rank
-        self.neighbours = sum(not set(own.cpus).isdisjoint(self._cards[r].cpus) for r in local)
         others = [self._cards[rank] for rank in local if rank != self.rank]
         self.cores = _share_of_cores(own.cpus, own.quota, others)
 
@@ -206,8 +204,9 @@ class Connection:
             return
         assert self.watchdog is not None
         healthy = not self.watchdog.has_failed and hasattr(self, "channel")
-        if healthy:
-            # Ranks with no piece may still wait at the end of a loop that this one left.
+        if healthy and not isinstance(getattr(sys, "last_value", None), SystemExit):
+            # Ranks with no piece may still wait at the end of a loop that this one left. After
+            # a call to exit, though, the better thing for them to hear is that this rank has gone.
             with suppress(Exception):
                 self.channel.scope.settle()
         self.watchdog.close()

@@ -74,14 +74,17 @@ class Meeting:
 
     def _collect(self, key: str, own: Any) -> list[Any]:
         values = {0: own}
+        answered: set[bytes] = set()
 
         def missing() -> list[int]:
             for rank in range(self.size):
                 if rank not in values and self.store.check([f"{key}/{rank}"]):
                     values[rank] = self._read(f"{key}/{rank}")
-                elif rank not in values and self._shared.check([f"hello/{rank}"]):
-                    for token in self._shared.get(f"hello/{rank}").decode().split():
-                        self._shared.set(f"reply/{token}", self._prefix)
+                # Also for a rank that is here: a second process that claims it must learn so.
+                if self._rounds == 1 and self._shared.check([f"hello/{rank}"]):
+                    for token in set(self._shared.get(f"hello/{rank}").split()) - answered:
+                        self._shared.set(f"reply/{token.decode(errors='replace')}", self._prefix)
+                        answered.add(token)
             return [rank for rank in range(self.size) if rank not in values]
 
         try:

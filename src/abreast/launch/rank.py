@@ -39,6 +39,7 @@ def main(arguments: Sequence[str]) -> int:
             sys.argv = [target, *rest]
             _run_script(target)
     except SystemExit as leaving:
+        sys.last_value = leaving  # So that exit handlers can tell how the script ended.
         # Now, since the other ranks may notice and fail long before this interpreter is down.
         if leaving.code is not None:
             link.tell("exiting", leaving.code % 256 if isinstance(leaving.code, int) else 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -133,10 +134,12 @@ def _listing(indices: list[Any]) -> str:
 
 
 def _checksum(tensor: Tensor) -> int:
-    """Sum the bits as integers: exact, so the same on any hardware, and as quick as a read."""
     if not is_plain(tensor):
         return 0
     data = flat(tensor.detach()).view(torch.uint8)
+    if data.is_cpu:
+        return zlib.crc32(data.numpy().data)
+    # Weaker, since it is blind to order, but exact, and it keeps the weights on their device.
     if data.storage_offset() % 8:
         data = data.clone()
     whole = len(data) // 8 * 8
@@ -149,7 +152,7 @@ def _compare(checksums: Sequence[Mapping[tuple[str, int, str], int]], moment: st
         values = {rank: theirs[key] for rank, theirs in enumerate(checksums) if key in theirs}
         if len(set(values.values())) > 1:
             kind, _, name = key
-            table = rank_table({r: f"checksum {value % 2**64:016x}" for r, value in values.items()})
+            table = rank_table({r: f"checksum {value % 2**64:08x}" for r, value in values.items()})
             advice = _DRIFT_ADVICE if kind == "parameter" else _STATISTICS_ADVICE
             raise OutOfStep(
                 f"the replicas have drifted apart: the {kind} {name} differs between ranks at "

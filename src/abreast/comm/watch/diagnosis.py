@@ -18,7 +18,7 @@ from typing import NamedTuple
 import psutil
 
 from abreast.comm.watch.pulse import Pulse
-from abreast.errors import call_site, group_ranks, name_ranks, rank_table
+from abreast.errors import call_site, group_ranks, is_machinery, name_ranks, rank_table
 from abreast.launch.report import format_frames
 
 _MOST_STACKS = 2
@@ -43,7 +43,8 @@ def see_self(pulse: Pulse) -> Sighting:
     """From the watchdog's thread, look at the main one."""
     frame = main_frame()
     site = call_site(frame)
-    if pulse.is_waiting:
+    # A signal handler or a tensor subclass can hold a rank up in the middle of a collective.
+    if pulse.is_waiting and (frame is None or is_machinery(frame.f_code.co_filename)):
         return Sighting("waiting", f"waiting in {pulse.call.name if pulse.call else '?'} at {site}")
     stack = format_frames(traceback.extract_stack(frame), _MOST_FRAMES)
     return Sighting("busy", f"busy at {site}", "\n".join(stack))

@@ -1,0 +1,78 @@
+"""`abreast.launch`, and the report that it shares with the command."""
+
+import os
+import sys
+import threading
+
+import pytest
+
+import abreast
+from abreast.launch.report import Story, compose, story_of_exception
+from harness import launch
+
+
+def test_fresh_processes_return_their_values_in_rank_order():
+    offset = 10
+    results = abreast.launch(
+        lambda size: (int(os.environ["RANK"]) + offset, bytes(size)), 2**20, n=3
+    )
+    assert results == [(rank + 10, bytes(2**20)) for rank in range(3)]
+
+
+def test_rank_failed_is_raised_from_the_ranks_own_exception():
+    def work():
+        if os.environ["RANK"] == "1":
+            raise KeyError("label")
+
+    with pytest.raises(abreast.RankFailed, match=r"rank 1 raised at test_call\.py:\d+") as raised:
+        launch(work, n=2)
+    assert 'raise KeyError("label")' in str(raised.value)
+    assert (raised.value.rank, repr(raised.value.__cause__)) == (1, "KeyError('label')")
+
+
+def test_an_exception_that_cannot_travel_is_still_reported():
+    def work():
+        raise ValueError("the cause", threading.Lock())
+
+    with pytest.raises(abreast.RankFailed, match=r"ValueError: \('the cause'"):
+        launch(work, n=1)
+
+
+def test_a_rank_that_returns_nothing_is_named():
+    with pytest.raises(abreast.RankFailed, match="rank 1 exited before returning a value"):
+        launch(lambda: os.environ["RANK"] == "0" or sys.exit(0), n=2)
+
+
+def test_a_rank_that_never_reaches_init_is_named():
+    with pytest.raises(abreast.RankFailed, match=r"rank 1 left before `abreast\.init\(\)`"):
+        launch(lambda: os.environ["RANK"] == "1" or abreast.init(), n=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "n", "cause"),
+    [
+        ([print], 0, "n must be a whole number, 1 or more, not 0"),
+        ([print], 2.0, "n must be a whole number"),
+        (["train.py"], 2, "takes a function"),
+        ([print, threading.Lock()], 2, "cannot be sent to other processes"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, n, cause):
+    with pytest.raises(abreast.ConfigError, match=cause):
+        abreast.launch(*arguments, n=n)
+
+
+def test_a_report_is_short_at_any_size_and_starts_with_the_first_cause():
+    def story(text):
+        try:
+            raise ValueError(text) from OSError("earlier")
+        except ValueError as error:
+            return story_of_exception(error)
+
+    stories = {5: Story("rank 1 left", "raised", echo=True)}
+    stories |= {rank: story("a long tale\n" * 500) for rank in range(1, 1000, 3)}
+    stories |= {rank: story(f"trouble {rank}\nand more") for rank in range(0, 1000, 3)}
+    lines = compose(stories).splitlines()
+    assert len(lines) < 40
+    assert lines[0].startswith("ranks 1, 4, 7, 10, 13, 16, 19, 22 and 325 more raised")
+    assert "  rank 3 " in "\n".join(lines)
