@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from abreast.errors import ConfigError
 from abreast.nested import flatten
+from abreast.torch_private import rebuild_buckets
 
 _Wrapper = TypeVar("_Wrapper", bound="_LightningModuleWrapperBase")
 
@@ -142,5 +143,5 @@ def prepare_for_backward(model: DistributedDataParallel, output: Any) -> None:
     model.require_forward_param_sync = will_average
     if will_average:
         tensors = _find_tensors(output) if model.find_unused_parameters else []
-        model.reducer._rebuild_buckets()
+        rebuild_buckets(model)
         model.reducer.prepare_for_backward(tensors)
