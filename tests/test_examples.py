@@ -1,0 +1,114 @@
+"""Every example learns, and ends in the same place at another number of processes."""
+
+import functools
+import re
+import runpy
+import sys
+from collections import Counter
+from math import log2
+
+import pytest
+import torch
+
+from harness import ROOT, launch, run
+
+EXAMPLES = ROOT / "examples"
+
+
+def as_script(name, *arguments):
+    torch.set_num_threads(1)  # On a busy machine, threads spend their time waiting for each other.
+    sys.argv = [str(EXAMPLES / name), *arguments]
+    return runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def globals_of(name, arguments, names, dtype):
+    torch.set_default_dtype(dtype)
+    found = as_script(name, *arguments)
+    return {name: found[name].state_dict() if name == "model" else found[name] for name in names}
+
+
+def example(name, arguments, names, *, n, dtype=torch.float32):
+    """Run an example on `n` ranks, and return each rank's globals of the given names."""
+    return launch(globals_of, name, arguments.split(), names.split(), dtype, n=n)
+
+
+def test_the_demo_trains_to_97_percent_and_prints_one_hash(tmp_path):
+    done = run([sys.executable, EXAMPLES / "demo.py", "--epochs", "4"], cwd=tmp_path)
+
+    assert done.returncode == 0, done.stderr
+    rows = re.findall(r"^ +(\d) +([\d.]+)%  ([0-9a-f]{16})$", done.stdout, re.MULTILINE)
+    assert [n for n, _, _ in rows] == ["1", "3"]
+    assert rows[0][1:] == rows[1][1:]
+    assert float(rows[0][1]) >= 97
+    assert "largest difference between the weights: 0\n" in done.stdout
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_demo_notices_one_bit(capsys):
+    compare = runpy.run_path(str(EXAMPLES / "demo.py"))["compare"]
+    one = torch.ones(3)
+    other = torch.tensor([1, 1 + 2**-23, 1])
+
+    def runs(*weights):
+        return {n: {"weights": {"w": w}, "accuracy": 1.0} for n, w in enumerate(weights)}
+
+    assert compare(runs(one, one.clone()))
+    assert not compare(runs(one, other))
+    assert "between the weights: 1.19209e-07" in capsys.readouterr().out
+
+
+def test_the_language_model_beats_byte_frequencies_at_any_count():
+    train = functools.partial(example, "language_model.py", "--steps 60", dtype=torch.float64)
+    (one,) = train("model bits lines", n=1)
+    three = train("model bits", n=3)
+
+    counts = Counter("".join(f"{line}\n" for line in one.pop("lines")).encode())
+    entropy = -sum(c / counts.total() * log2(c / counts.total()) for c in counts.values())
+    assert one["bits"] < entropy - 0.3
+    torch.testing.assert_close(three, [one] * 3, rtol=0, atol=1e-8)
+
+
+def test_the_contrastive_model_finds_partners_at_any_count():
+    train = functools.partial(example, "contrastive.py", "--epochs 5", "model recall")
+    (one,), three = train(n=1, dtype=torch.float64), train(n=3, dtype=torch.float64)
+
+    assert one["recall"] > 0.5  # Chance is 10 in 450.
+    torch.testing.assert_close(three, [one] * 3, rtol=0, atol=1e-10)
+
+
+def gan(steps):
+    found = as_script("gan.py", "--steps", str(steps))
+    with torch.no_grad():
+        weights = [found[name].state_dict() for name in ("generator", "critic")]
+        return weights, found["generate"](500), found["images"]
+
+
+def test_the_gan_writes_varied_digits_with_the_same_bits_at_any_count():
+    (one,), two = launch(gan, 500, n=1), launch(gan, 500, n=2)
+
+    torch.testing.assert_close(two, [one] * 2, rtol=0, atol=0)
+    _, fakes, images = one
+    # Near real digits, and spread like them: neither noise nor one average digit is both.
+    distances = torch.cdist(fakes, images).min(1).values
+    assert distances.mean() < 0.7 * torch.cdist(images, images).mean()
+    assert fakes.std(0).mean() > 0.7 * images.std(0).mean()
+
+
+@pytest.mark.timeout(900)  # The first run downloads the model.
+def test_distilgpt2_learns_and_generates_in_order_at_any_count():
+    fetch = (
+        "import huggingface_hub as hub; hub.snapshot_download("
+        "'distilbert/distilgpt2', allow_patterns=['*.json', 'merges.txt', 'model.safetensors'],"
+        " ignore_patterns='*/*')"
+    )
+    if (fetched := run([sys.executable, "-c", fetch], timeout=600)).returncode:
+        pytest.skip(f"distilgpt2 cannot be had: {fetched.stderr.strip().splitlines()[-1]}")
+    names = "before after completions PROMPTS"
+    (one,), two = (example("finetune.py", "--steps 2", names, n=n) for n in (1, 2))
+
+    assert one["after"] < one["before"] - 0.05
+    for prompt, completion in zip(one["PROMPTS"], one["completions"], strict=True):
+        assert completion.startswith(prompt) and len(completion) > len(prompt)
+    for rank in two:
+        assert rank["completions"] == one["completions"]
+        assert rank["after"] == pytest.approx(one["after"], abs=1e-4)
