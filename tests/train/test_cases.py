@@ -195,3 +195,15 @@ def test_a_method_other_than_forward(transport):
         return model.w.grad.item()
 
     assert launch(main, n=2, transport=transport) == [2, 2]
+
+
+@pytest.mark.parametrize("bitwise", [False, True])
+def test_large_counts_do_not_overflow_float16(bitwise, transport):
+    def main():
+        world = abreast.init(bitwise=bitwise)
+        w = world.replicate(nn.Parameter(torch.ones(()).half()))
+        for x in pieces(world, [2, 100, 100, 300], micro_batch_size=1):
+            world.backward((w * x.half()).float().mean(), count=1 if x == 2 else 2**20)
+        return w.grad.item()
+
+    assert launch(main, n=2, transport=transport) == pytest.approx([500 / 3] * 2, rel=2**-10)

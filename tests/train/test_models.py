@@ -360,5 +360,6 @@ def test_in_micro_batches_too_and_with_the_same_bits_on_request(name):
         return fresh(name, samples=26, batch_size=14, micro_batch_size=3)
 
     assert_learns_alike(job(), n=2)
-    states = [assert_learns_alike(job(), n=n, bitwise=True) for n in (1, 3)]
-    torch.testing.assert_close(states[0], states[1], rtol=0, atol=0)
+    runs = (1, "shm"), (3, "shm"), (2, "torch")
+    states = [assert_learns_alike(job(), n=n, transport=t, bitwise=True) for n, t in runs]
+    torch.testing.assert_close(states, [states[0]] * 3, rtol=0, atol=0)

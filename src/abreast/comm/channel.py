@@ -12,7 +12,7 @@ from torch import Tensor
 
 from abreast.comm import codec, fingerprint
 from abreast.comm.fingerprint import CALLER, CLOSING, Account, Call, Disagreement
-from abreast.comm.transport import Op, Transport, copy_scaled, fold
+from abreast.comm.transport import Combiner, Op, Transport, copy_scaled, fold
 from abreast.comm.transport.distributed import LinkBroke, all_reduce
 from abreast.comm.watch.pulse import Pulse
 from abreast.errors import ConfigError, RankFailed, call_site, name_ranks
@@ -159,6 +159,16 @@ class Channel:
                 call, reduce, source, target, op, scale, wants_gradient=wants_gradient
             )
         return any(map(fingerprint.wants_gradient, stamps))
+
+    def combine(
+        self, rows: Sequence[Tensor], counts: tuple[int, ...], target: Tensor, function: Combiner
+    ) -> None:
+        """Do `Transport.combine` among all ranks, on the host wherever the tensors are."""
+        staged = target.cpu()
+        arguments = [row.cpu() for row in rows], counts, staged, function
+        self._round(None, lambda _: self._transport.combine(*arguments))
+        if staged is not target:
+            target.copy_(staged)
 
     def close_loop(self, call: Call, note: dict[str, Any]) -> list[dict[str, Any]]:
         """Wait for all ranks at the end of a loop, and return their notes.

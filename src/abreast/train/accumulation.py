@@ -101,6 +101,8 @@ def own_gradients(parameters: Mapping[int, Tensor], numbers: set[int]) -> dict[i
             continue
         if gradient.requires_grad:
             gradient = gradient.detach().clone()
+        if gradient.is_conj():
+            gradient = gradient.resolve_conj()
         if gradient.is_sparse:
             gradient = gradient.coalesce().clone()
         elif (address := gradient.data_ptr()) in addresses:

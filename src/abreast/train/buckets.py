@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from abreast.comm.channel import Channel
-from abreast.comm.transport import Op
+from abreast.comm.transport import Combiner, Op
 from abreast.torch_private import copy_each
 
 
@@ -41,8 +41,8 @@ class Buckets:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         # A few, since a GAN's models, or experts that are not always used, take turns.
-        self._plan = lru_cache(maxsize=8)(self._make_plan)
-        self._scratch: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+        self._plan = lru_cache(maxsize=32)(self._make_plan)
+        self._scratch: dict[tuple[torch.dtype, torch.device, int], Tensor] = {}
 
     def reduce(
         self,
@@ -59,7 +59,7 @@ class Buckets:
         for bucket in self._plan(tuple([slot_of(n, parameters[n]) for n in gradients])):
             if bucket.row is None:
                 (number,) = bucket.numbers
-                gradients[number] = gradient = gradients[number].resolve_conj().contiguous()
+                gradients[number] = gradient = gradients[number].contiguous()
                 real = _real(gradient)
                 channel.reduce(None, real, real, op, scale)
             else:
@@ -68,19 +68,46 @@ class Buckets:
                 channel.reduce(None, bucket.row, bucket.row, op, scale)
                 copy_each(members, bucket.views)
 
-    def _make_plan(self, slots: tuple[Slot, ...]) -> list[_Bucket]:
+    def combine(
+        self,
+        parts: Sequence[Mapping[int, Tensor]],
+        counts: tuple[int, ...],
+        total: dict[int, Tensor],
+        function: Combiner,
+    ) -> None:
+        """Fill `total`, which may be the first of this rank's `parts`, as `Channel.combine` does.
+
+        The gradients are contiguous.
+        """
+        slots = tuple([slot_of(number, gradient) for number, gradient in total.items()])
+        plans = [self._plan(slots, index) for index in range(len(parts) or 1)]
+        for buckets in zip(*plans, strict=True):
+            numbers, packed, views = buckets[0]
+            if packed is None:
+                target, *rows = (_real(part[numbers[0]]).view(-1) for part in (total, *parts))
+                self._channel.combine(rows, counts, target, function)
+                continue
+            rows = []
+            for bucket, part in zip(buckets, parts, strict=False):
+                copy_each(bucket.views, [part[number] for number in numbers])
+                rows.append(cast(Tensor, bucket.row))
+            self._channel.combine(rows, counts, packed, function)
+            copy_each([total[number] for number in numbers], views)
+
+    def _make_plan(self, slots: tuple[Slot, ...], index: int = 0) -> list[_Bucket]:
+        """Plans with different `index` pack into different memory."""
         groups = list(_group(slots, self._channel.bucket_bytes))
         packed = [group for group in groups if group[1:] or not group[0].is_contiguous]
         plan = []
         # Buckets travel one after the other, so one scratch tensor serves all of a dtype.
         for group in sorted(packed, key=_count, reverse=True):
-            key = group[0].dtype, group[0].device
+            key = group[0].dtype, group[0].device, index
             if key not in self._scratch or len(self._scratch[key]) < _count(group):
                 self._scratch[key] = torch.empty(_count(group), dtype=key[0], device=key[1])
             row = self._scratch[key][: _count(group)]
             parts = row.split([slot.shape.numel() for slot in group])
             views = [part.view(slot.shape) for part, slot in zip(parts, group, strict=True)]
-            plan.append(_Bucket([slot.number for slot in group], _real(row), views))
+            plan.append(_Bucket([slot.number for slot in group], _real(row).view(-1), views))
         return plan + [_Bucket([g[0].number], None, []) for g in groups if g not in packed]
 
 

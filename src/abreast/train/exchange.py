@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from abreast.comm.channel import Channel
-from abreast.comm.codec import flat, raw
 from abreast.comm.fingerprint import Call
 from abreast.errors import OutOfStep, call_site, rank_table
 from abreast.train.buckets import Buckets
@@ -18,7 +17,6 @@ from abreast.train.tree import Span, fold
 Gradients = dict[int, Tensor]
 
 _EXCHANGE = Call("the exchange of gradients")
-_ELEMENTS_AT_ONCE = 2**16
 
 
 class Holdings(NamedTuple):
@@ -110,64 +108,27 @@ class Exchange:
         scale: float,
     ) -> Gradients:
         """Return `scale` times the sum along the tree. `own` has an entry for each own span."""
-        dense, sparse = _union(held)
         everyones = [span for theirs in spans for span in theirs]
         if self._channel.size == 1:
             total = fold(zip(everyones, own, strict=True), add_gradients)
-        else:
-            rows = [{n: widen(_dense(parameters[n], part.get(n))) for n in dense} for part in own]
-            if len(everyones) <= 2 and all(len(theirs) <= 1 for theirs in spans):
-                # Two terms have one sum in any order, and other ranks add only zeros.
-                total = rows[0] if rows else {n: widen(_dense(parameters[n], None)) for n in dense}
-                self._buckets.reduce({n: _stand_in(parameters[n]) for n in dense}, total)
-            else:
-                total = self._fold_dense(parameters, dense, rows, everyones)
-            if sparse:
-                kept = [_on_host({n: part[n] for n in sparse if n in part}) for part in own]
-                parts = [
-                    part for theirs in self._channel.gather(_EXCHANGE, kept) for part in theirs
-                ]
-                sparse_total = fold(zip(everyones, parts, strict=True), add_gradients)
-                total |= sparse_total
-        return {number: _scaled(parameters[number], g, scale) for number, g in total.items()}
+            return {n: _like(parameters[n], _scaled(g, scale)) for n, g in total.items()}
 
-    def _fold_dense(
-        self,
-        parameters: Mapping[int, Tensor],
-        numbers: Sequence[int],
-        own: Sequence[Gradients],
-        spans: Sequence[Span],
-    ) -> Gradients:
-        """Show every subtree to every rank, a little at a time, and let each add them up."""
-        rows = [{n: flat(gradient) for n, gradient in part.items()} for part in own]
-        # The result takes the place of our first subtree, once that has been sent.
-        total = rows[0] if rows else {n: flat(widen(_dense(parameters[n], None))) for n in numbers}
-        for dtype, stretch in _stretches(total):
-            sent = [row[n][start:stop] for row in rows for n, start, stop in stretch]
-            payloads = self._channel.exchange(_EXCHANGE, raw(torch.cat(sent)) if sent else b"")
-            terms = torch.frombuffer(bytearray().join(payloads), dtype=dtype).view(len(spans), -1)
-            result = fold(zip(spans, terms, strict=True), Tensor.add_)
-            sizes = [stop - start for _, start, stop in stretch]
-            for (n, start, stop), part in zip(stretch, result.split(sizes), strict=True):
-                total[n][start:stop] = part
-        return {number: row.view(parameters[number].shape) for number, row in total.items()}
+        def add_up(rows: list[Tensor]) -> None:
+            _scaled(fold(zip(everyones, rows, strict=True), Tensor.add_), scale)
 
+        def whole(part: Gradients) -> Gradients:
+            return {n: widen(_dense(parameters[n], part.get(n))).contiguous() for n in dense}
 
-def _stretches(rows: Gradients) -> Iterator[tuple[torch.dtype, list[tuple[int, int, int]]]]:
-    """Cover `rows` with runs of (number, start, stop) that have one dtype and a bounded size."""
-    for dtype in dict.fromkeys(row.dtype for row in rows.values()):
-        stretch, room = [], _ELEMENTS_AT_ONCE
-        for number, row in rows.items():
-            start = 0
-            while row.dtype == dtype and start < len(row):
-                stop = min(start + room, len(row))
-                stretch.append((number, start, stop))
-                room, start = room - (stop - start), stop
-                if not room:
-                    yield dtype, stretch
-                    stretch, room = [], _ELEMENTS_AT_ONCE
-        if stretch:
-            yield dtype, stretch
+        dense, sparse = _union(held)
+        parts = [whole(part) for part in own]
+        total = parts[0] if parts else whole({})
+        self._buckets.combine(parts, tuple(map(len, spans)), total, add_up)
+        if sparse:
+            kept = [_on_host({n: part[n] for n in sparse if n in part}) for part in own]
+            parts = [part for theirs in self._channel.gather(_EXCHANGE, kept) for part in theirs]
+            sums = fold(zip(everyones, parts, strict=True), add_gradients)
+            total |= {number: _scaled(gradient, scale) for number, gradient in sums.items()}
+        return {number: _like(parameters[number], gradient) for number, gradient in total.items()}
 
 
 def _union(held: Sequence[Holdings]) -> tuple[Sequence[int], Sequence[int]]:
@@ -190,22 +151,22 @@ def _dense(parameter: Tensor, gradient: Tensor | None) -> Tensor:
     return gradient.to_dense() if gradient.is_sparse else gradient
 
 
-def _stand_in(parameter: Tensor) -> Tensor:
-    """Return something with the layout that the parameter's widened gradient has."""
-    return (
-        torch.empty_like(parameter, dtype=torch.float32) if parameter.itemsize == 2 else parameter
-    )
-
-
 def _on_host(gradients: Gradients) -> Gradients:
     return {number: gradient.cpu() for number, gradient in gradients.items()}
 
 
-def _scaled(parameter: Tensor, total: Tensor, scale: float) -> Tensor:
+def _scaled(total: Tensor, scale: float) -> Tensor:
     if total.is_sparse:
-        return (total * scale).to(parameter.device, parameter.dtype)
+        return total * scale
     # Adding zero turns -0.0 into 0.0. Which of them a sum gives depends on who added zeros.
-    total = total.mul_(scale).add_(0.0)
+    parts = torch.view_as_real(total) if total.is_complex() else total
+    parts.mul_(scale).add_(0.0)
+    return total
+
+
+def _like(parameter: Tensor, total: Tensor) -> Tensor:
+    if total.is_sparse:
+        return total.to(parameter.device, parameter.dtype)
     if total.dtype == parameter.dtype and total.stride() == parameter.stride():
         return total
     return torch.empty_like(parameter).copy_(total)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from abreast.comm.channel import Channel
@@ -74,6 +75,8 @@ class LoopGradient:
         self._tally.count = (self._tally.count or 0) + count
         self._counts.append(count)
         unit = unit_for(self._channel, count, accumulation.unit if accumulation.used else None)
+        if unit and self._tree is not None and not self._may_overflow(loss):
+            unit = self._loop.micro_batch_size or 1  # The tree's own, which saves a pass.
         if unit:
             self._rebase(unit)
             self._is_counting = True
@@ -88,8 +91,8 @@ class LoopGradient:
             return
         piece, micro = self._loop.piece, self._loop.micro_batch_size
         assert piece is not None and micro is not None
-        # Without counts, the unit is a full micro-batch, so only a short one needs scaling.
-        scale = piece.size / micro if self._tally.count is None else self._accumulation.unit
+        # The tree's unit is a full micro-batch, so most pieces need no scaling.
+        scale = (piece.size if self._tally.count is None else self._accumulation.unit) / micro
         part = {n: widen(gradient) for n, gradient in self._accumulation.take(more=True).items()}
         if scale != 1:
             part = {
@@ -123,7 +126,7 @@ class LoopGradient:
         elif any(theirs.dense or theirs.sparse for theirs in everyones):
             # Counts need not be whole numbers, so they too are added in micro-batch order.
             total = total and sum(count for theirs in counts for count in theirs)
-            scale = 1 / total if total else (loop.micro_batch_size or 1) / loop.size
+            scale = (loop.micro_batch_size or 1) / (total or loop.size)
             trees = [[Span(*span) for span in theirs] for theirs in spans]
             result = self._exchange.ordered_sum(parameters, parts, everyones, trees, scale)
         accumulation.finish(result)
@@ -131,6 +134,10 @@ class LoopGradient:
     def give_up(self) -> None:
         self._channel.scope.unit, self._channel.scope.crossed = 1.0, False
         self._accumulation.finish({})
+
+    def _may_overflow(self, loss: Tensor) -> bool:
+        tensors = loss, *self._accumulation.parameters.values()
+        return self._health.expects_overflow or any(t.dtype is torch.float16 for t in tensors)
 
     def _rebase(self, unit: float) -> None:
         self._accumulation.rebase(unit)

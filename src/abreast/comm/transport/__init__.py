@@ -1,4 +1,4 @@
-"""The two things that a transport does for CPU memory. Everything else is built on them."""
+"""The three things that a transport does for CPU memory. Everything else is built on them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 Op = Literal["sum", "min", "max"]
+Combiner = Callable[[list[Tensor]], object]
+"""Works element by element, so on any slice of the rows, and leaves its result in the first."""
 
 POLL_SECONDS = 0.05
 """A transport that has to wait calls its `keep_waiting` this often, which raises to end it."""
@@ -21,7 +23,7 @@ _COMBINE: dict[Op, Callable[..., Tensor]] = {
 
 
 class Transport(Protocol):
-    """Both calls carry a stamp, and raise `Disagreement` on all ranks if the stamps do not fit.
+    """Calls with a stamp raise `Disagreement` on all ranks if the stamps do not fit.
 
     That holds even when one rank is in `exchange` and another in `reduce`.
     """
@@ -47,6 +49,15 @@ class Transport(Protocol):
 
         Both are contiguous, and may be one tensor. Every rank gets the same bits. Without a
         stamp, the ranks have agreed on this call before.
+        """
+
+    def combine(
+        self, rows: Sequence[Tensor], counts: tuple[int, ...], target: Tensor, function: Combiner
+    ) -> None:
+        """Fill `target` with `function` of all ranks' rows, in rank order.
+
+        Rank r brings `counts[r]` rows of `target`'s length, and `target` may be one of them. The
+        ranks have agreed on this call before.
         """
 
 

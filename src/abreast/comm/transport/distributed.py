@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from abreast.comm.codec import from_raw, raw
 from abreast.comm.fingerprint import STAMP_BYTES, check
-from abreast.comm.transport import POLL_SECONDS, Op, copy_scaled, fold
+from abreast.comm.transport import POLL_SECONDS, Combiner, Op, copy_scaled, fold
 
 # Every call opens with one frame from each rank. Its size never varies, since gloo aborts or
 # returns garbage when ranks gather different sizes. Short payloads travel inside it.
@@ -72,9 +72,7 @@ class Gloo:
                     buffer = from_raw(payload, torch.uint8, (length,))
                 else:
                     buffer = torch.empty(length, dtype=torch.uint8, device="cpu")
-                options = dist.BroadcastOptions()
-                options.rootRank = sender
-                self._run(self._group.broadcast, [buffer], options=options)
+                self._broadcast(buffer, sender)
                 if sender != self._rank and dst in (None, self._rank):
                     payloads[sender] = raw(buffer).tobytes()
         payloads[self._rank] = b""
@@ -93,6 +91,25 @@ class Gloo:
         copy_scaled(source, scale, target)
         all_reduce(target, op, self._all_reduce)
         return stamps
+
+    def combine(
+        self, rows: Sequence[Tensor], counts: tuple[int, ...], target: Tensor, function: Combiner
+    ) -> None:
+        step = max(self.bucket_bytes // target.itemsize // sum(counts), 1)
+        for out, *chunks in zip(*(row.split(step) for row in (target, *rows)), strict=True):
+            table = out.new_empty((sum(counts), len(out)))
+            for sender, theirs in enumerate(table.split(list(counts))):
+                if sender == self._rank and chunks:
+                    torch.stack(chunks, out=theirs)
+                if theirs.numel():
+                    self._broadcast(theirs, sender)
+            function(list(table))
+            out.copy_(table[0])
+
+    def _broadcast(self, tensor: Tensor, sender: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = sender
+        self._run(self._group.broadcast, [tensor], options=options)
 
     def _open(
         self, stamp: bytes, payload: bytes | memoryview

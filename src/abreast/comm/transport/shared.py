@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import mmap
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from abreast.comm.fingerprint import STAMP_BYTES, check
-from abreast.comm.transport import Op, copy_scaled, fold
+from abreast.comm.transport import Combiner, Op, copy_scaled, fold
 from abreast.comm.transport.barrier import BYTES_PER_RANK, Barrier
 from abreast.order.plan import share
 
@@ -55,6 +55,7 @@ class SharedMemory:
         self._side = 0
         self._slots = lru_cache(maxsize=256)(self._make_slots)
         self._slices = lru_cache(maxsize=32)(self._make_slices)
+        self._rows = lru_cache(maxsize=64)(self._make_rows)
 
     def exchange(
         self, stamp: bytes, payload: bytes | memoryview, dst: int | None
@@ -91,6 +92,20 @@ class SharedMemory:
         for chunk, out in zip(sources[1:], targets[1:], strict=True):
             self._reduce_round(None, chunk, out, op, scale)
         return stamps
+
+    def combine(
+        self, rows: Sequence[Tensor], counts: tuple[int, ...], target: Tensor, function: Combiner
+    ) -> None:
+        step = self._layout.slot_bytes // target.itemsize // max(counts)
+        for out, *chunks in zip(*(_split(row, step) for row in (target, *rows)), strict=True):
+            self._side = side = self._side ^ 1
+            own, slices, result = self._rows(side, target.dtype, len(out), counts)
+            for slot, chunk in zip(own, chunks, strict=True):
+                slot.copy_(chunk)
+            self._meet()
+            function(slices)
+            self._meet()
+            out.copy_(result)
 
     def _reduce_round(
         self, stamp: bytes | None, source: Tensor, target: Tensor, op: Op, scale: float
@@ -145,3 +160,18 @@ class SharedMemory:
         own = share(shape.numel(), rank=self._rank, ranks=self._size)
         with torch.inference_mode(False):
             return [slot.view(-1)[own.start : own.stop] for slot in self._slots(side, dtype, shape)]
+
+    def _make_rows(
+        self, side: int, dtype: torch.dtype, length: int, counts: tuple[int, ...]
+    ) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        """Return this rank's rows, its slice of all ranks' rows, and the first row of all."""
+        own = share(length, rank=self._rank, ranks=self._size)
+        with torch.inference_mode(False):
+            slots = self._slots(side, dtype, torch.Size([max(counts), length]))
+            rows = [list(slot[:count]) for slot, count in zip(slots, counts, strict=True)]
+            everyones = [row for theirs in rows for row in theirs]
+            return rows[self._rank], [row[own.start : own.stop] for row in everyones], everyones[0]
+
+
+def _split(row: Tensor, step: int) -> Sequence[Tensor]:
+    return row.split(step) if len(row) > step else (row,)
