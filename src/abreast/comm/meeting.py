@@ -114,7 +114,7 @@ class Meeting:
 
     def _greet(self) -> str:
         token = secrets.token_hex(8)
-        self._shared.append(f"hello/{self.rank}", f"{token} ")
+        self._shared.append(f"hello/{self.rank}", f"{token} ")  # type: ignore[attr-defined,unused-ignore]
         self._wait(lambda: [] if self._shared.check([f"reply/{token}"]) else [0])
         return self._shared.get(f"reply/{token}").decode()
 
