@@ -14,6 +14,8 @@ from harness import ROOT, launch, run
 
 EXAMPLES = ROOT / "examples"
 
+pytestmark = pytest.mark.timeout(900)  # These really train, and one downloads a model.
+
 
 def as_script(name, *arguments):
     torch.set_num_threads(1)  # On a busy machine, threads spend their time waiting for each other.
@@ -33,7 +35,7 @@ def example(name, arguments, names, *, n, dtype=torch.float32):
 
 
 def test_the_demo_trains_to_97_percent_and_prints_one_hash(tmp_path):
-    done = run([sys.executable, EXAMPLES / "demo.py", "--epochs", "4"], cwd=tmp_path)
+    done = run([sys.executable, EXAMPLES / "demo.py", "--epochs", "4"], cwd=tmp_path, timeout=800)
 
     assert done.returncode == 0, done.stderr
     rows = re.findall(r"^ +(\d) +([\d.]+)%  ([0-9a-f]{16})$", done.stdout, re.MULTILINE)
@@ -94,7 +96,6 @@ def test_the_gan_writes_varied_digits_with_the_same_bits_at_any_count():
     assert fakes.std(0).mean() > 0.7 * images.std(0).mean()
 
 
-@pytest.mark.timeout(900)  # The first run downloads the model.
 def test_distilgpt2_learns_and_generates_in_order_at_any_count():
     fetch = (
         "import huggingface_hub as hub; hub.snapshot_download("
