@@ -232,7 +232,9 @@ def test_the_ranks_meet_at_dist_url_and_listen_on_loopback_alone(url, tmp_path):
     assert launch(main, n=2)[0] == ({3}, 3, places)
 
 
-@pytest.mark.parametrize("url", ["127.0.0.1:29500", "tcp://127.0.0.1", "/tmp/store", "tcp://:80"])
+@pytest.mark.parametrize(
+    "url", ["localhost:29500", "127.0.0.1:80", "tcp://localhost", "/store", "tcp://:80"]
+)
 def test_a_url_that_names_no_place_is_refused(url):
     with pytest.raises(abreast.ConfigError, match="Write 'tcp://host:port'"):
         timm.init_distributed_device_so("cpu", dist_url=url)

@@ -102,10 +102,10 @@ def _meeting_at(url: str) -> dict[str, str]:
     parts = urlsplit(url)
     if parts.scheme == "env":
         return {}
-    if parts.scheme and parts.scheme != "tcp":
+    if "://" in url and parts.scheme != "tcp":
         return {"MASTER_ADDR": url}  # The ranks meet there, so no host is missing.
     port = parts.netloc.rpartition(":")[2]
-    if not (parts.scheme and parts.hostname and port.isdecimal()):
+    if not (parts.scheme == "tcp" and parts.hostname and port.isdecimal()):
         raise ConfigError(
             f"dist_url={url!r} at {call_site()} says nowhere to meet. Write 'tcp://host:port', "
             "'file:///path' or 'env://'."
