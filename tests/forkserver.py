@@ -19,7 +19,10 @@ class ForkServer:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-u", __file__, str(theirs.fileno())], pass_fds=[theirs.fileno()]
+                [sys.executable, "-u", __file__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                # On a busy machine, threads that spin can make a test many times slower.
+                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
             )
 
     def start(self, request):
