@@ -199,13 +199,29 @@ def test_a_second_checkpointer_takes_over_from_one_of_the_same_things(tmp_path):
         loader = world.loader(range(6), 2)
         for cell in (1, 2):  # As when a notebook's cell is run again.
             saver = world.checkpointer(tmp_path, {"log": {"cell": cell}, "train": loader}, every=1)
-        world.checkpointer(f"{tmp_path}/.", {"log": {}}).save("best")
+        other = world.checkpointer(f"{tmp_path}/.", {"log": {}})
+        other.save("best")
         list(loader)
-        saver.wait()
+        saver.close()
+        other.close()
+        if world.is_main:
+            Directory(tmp_path).open()  # The one that was replaced does not keep the lock.
 
     launch(run, n=2)
     assert visible(tmp_path) == ["best", "save-000001-step-1", "save-000002-step-2"]
     assert torch.load(tmp_path / "save-000001-step-1" / "log.pt") == {"cell": 2}
+
+
+def test_on_main_can_save_and_can_have_a_checkpointer_of_its_own(tmp_path):
+    def run():
+        world = abreast.init()
+        saver = world.checkpointer(tmp_path / "a", {"train": (loader := world.loader(range(4), 2))})
+        world.on_main(saver.save, "best")
+        world.on_main(save, tmp_path / "b", None, None)
+        return len(list(loader)), world.on_main(restore, tmp_path / "b")
+
+    assert launch(run, n=2) == [(2, (2, []))] * 2
+    assert visible(tmp_path / "a") == ["best"]
 
 
 def test_a_directory_that_was_deleted_is_made_again_and_a_file_is_refused(tmp_path):

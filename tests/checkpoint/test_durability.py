@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -24,7 +25,14 @@ from tests.checkpoint.runs import heard, visible
 KILLS = int(os.environ.get("CHECKPOINT_KILLS", "12"))
 
 
-def save_until_killed(folder, promises, delay, periodic):
+def kill_during_a_save(folder, delay):
+    while len(visible(folder)) == 1:
+        time.sleep(0.0005)
+    time.sleep(delay)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def save_until_killed(folder, promises, fraction, periodic):
     """Every number in the state is the step, so a mix of two checkpoints shows."""
     world = abreast.init()
     parts = {name: {"w": torch.zeros(200_000)} for name in ("a", "b", "c")}
@@ -37,26 +45,28 @@ def save_until_killed(folder, promises, delay, periodic):
     assert all(part["w"].eq(loader.step).all() for part in parts.values())
     if promises.exists():
         assert loader.step >= int(promises.read_text().split()[-1])
-    if delay is None:
+    if fraction is None:
         return loader.step
     for number, batch in enumerate(loader):
         list(batch)
         for part in parts.values():
             part["w"].fill_(loader.step)
         if number == 0 or not periodic:
+            began = time.monotonic()
             saver.save()
             if world.is_main:
                 with open(promises, "a") as file:
                     print(loader.step, file=file)
         if number == 0 and world.is_main:
-            threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
+            delay = fraction * (time.monotonic() - began)
+            threading.Thread(target=kill_during_a_save, args=(folder, delay)).start()
 
 
 @pytest.mark.timeout(180 + 3 * KILLS)
 def test_every_kill_at_a_random_moment_of_saving_leaves_a_good_restore(tmp_path):
     folder, promises, dice, torn = tmp_path / "run", tmp_path / "promises", random.Random(0), 0
     for kill in range(KILLS):
-        arguments = folder, promises, dice.uniform(0, 0.08), kill % 2 == 0
+        arguments = folder, promises, dice.random(), kill % 2 == 0
         assert "SIGKILL" in str(failure(save_until_killed, *arguments, n=1 + (kill % 3 == 0)))
         torn += len(visible(folder)) > 1
     assert launch(save_until_killed, folder, promises, None, False, n=1)[0] >= KILLS

@@ -53,7 +53,7 @@ class Checkpointer:
         self._is_closed = False
         self._torn: str | None = None
         self._saved_step: int | None = None
-        """The step of the newest unnamed checkpoint, if this wrote or restored it."""
+        """The step of the newest unnamed checkpoint, if that is known to be durable."""
         self._pending: tuple[int, dict[str, Any]] | None = None
         """A restored step, and the random state to apply again while the loader is at it."""
         self._start_interval()
@@ -62,7 +62,8 @@ class Checkpointer:
         call = self._enter(Call("world.checkpointer(...)", facts, _SAME_ARGUMENTS))
         self.directory: Path = run_on_main(self._channel, call, lambda: keeper.open(directory))
         """Where the checkpoints are, as rank 0 sees it."""
-        keeper.enlist(self, is_solo=self._is_solo)
+        if not self._is_solo:
+            keeper.enlist(self)
 
     def __repr__(self) -> str:
         return f"<Checkpointer of {', '.join(self._things) or 'nothing'} in {self.directory}>"
@@ -122,12 +123,14 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Return once the last periodic save is durable, or raise if it failed."""
-        self._wait(self._enter(Call("saver.wait()")))
+        call = self._enter(Call("saver.wait()"))
+        with self._keeper.saving():
+            run_on_main(self._channel, call, lambda: self._keeper.writer(self.directory).finish())
 
     def close(self) -> None:
         """Wait for the last save, make no more, and leave the directory to other jobs."""
         if not self._is_closed:
-            self._wait(self._enter(Call("saver.close()")))
+            self.wait()
             self._is_closed = True
             self._stage.release()
             self._keeper.dismiss(self)
@@ -178,15 +181,11 @@ class Checkpointer:
 
             folder: Path = run_on_main(channel, call, write)
         if name is None:
-            self._saved_step = self._step()
+            self._saved_step = None if background else self._step()
             self._start_interval()
         return folder
 
-    def _wait(self, call: Call) -> None:
-        with self._keeper.saving():
-            run_on_main(self._channel, call, lambda: self._keeper.writer(self.directory).finish())
-
-    # The rest.
+    # Its own affairs.
 
     def _check_every(self, every: Any) -> int | timedelta | None:
         if every is None:

@@ -41,7 +41,6 @@ class Keeper:
     def __init__(self, channel: Channel, events: Events) -> None:
         self.channel, self._events = channel, events
         self._writers: dict[Path, Writer] = {}
-        self._users: dict[Path, int] = {}
         self._on_duty: list[Checkpointer] = []
         self._preemption: Preemption | None = None
         self._pid = os.getpid()
@@ -63,11 +62,8 @@ class Keeper:
     def saving(self) -> AbstractContextManager[None]:
         return nullcontext() if self._preemption is None else self._preemption.put_off()
 
-    def enlist(self, saver: Checkpointer, *, is_solo: bool) -> None:
+    def enlist(self, saver: Checkpointer) -> None:
         """Let `saver` save by itself, in place of an earlier one of the same things."""
-        self._users[saver.directory] = self._users.get(saver.directory, 0) + 1
-        if is_solo:
-            return
         if self._preemption is None:
             grace = settings.seconds("ABREAST_GRACE", settings.variable("ABREAST_GRACE") or _GRACE)
             self._preemption = Preemption(self.channel.pulse, self.channel.rank, grace, self._join)
@@ -80,10 +76,10 @@ class Keeper:
         ]
 
     def dismiss(self, saver: Checkpointer) -> None:
-        self._users[saver.directory] -= 1
-        if not self._users[saver.directory] and saver.directory in self._writers:
-            self._writers[saver.directory].directory.close()
         self._on_duty = [other for other in self._on_duty if other is not saver]
+        is_needed = any(other.directory == saver.directory for other in self._on_duty)
+        if saver.directory in self._writers and not is_needed:
+            self._writers[saver.directory].directory.close()  # Any later use claims it again.
         if self._preemption is not None and not self._on_duty:
             self._preemption.stop_listening()
 
@@ -125,8 +121,6 @@ class Keeper:
             return
         news = [_News() if theirs is None else theirs for theirs in heard]
         if news[0].failure is not None:
-            for saver in self._on_duty:
-                saver._saved_step = None
             raise CheckpointError(news[0].failure)
         if number := next(filter(None, (theirs.signal for theirs in news)), None):
             self._save_and_exit(fullest, signal.Signals(number), self._preemption)
@@ -139,9 +133,7 @@ class Keeper:
         with preemption.put_off():
             for saver in savers:
                 # Rank 0 may have saved by itself, in `on_main`.
-                if self.channel.gather(_NEXT_BATCH, saver._is_saved())[0]:
-                    saver._wait(_NEXT_BATCH)
-                else:
+                if not self.channel.gather(_NEXT_BATCH, saver._is_saved())[0]:
                     saver._save(_NEXT_BATCH, None, in_epoch=True, background=False)
                 if self.channel.rank == 0:
                     step = "the run" if saver.loader is None else f"step {saver.loader.step}"

@@ -5,6 +5,7 @@ Whatever version 1 wrote must open in every later release: add to this, and chan
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
@@ -60,6 +61,9 @@ def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems have no such step.
+            raise
     finally:
         os.close(descriptor)
 
