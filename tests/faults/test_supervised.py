@@ -34,7 +34,7 @@ def test_a_fault_ends_the_run_and_names_the_rank(fault, transport, capfd):
 def test_the_run_goes_on(fault, transport, capfd):
     launch(faulty.train, fault, 5, n=3, transport=transport)
     out, err = capfd.readouterr()
-    assert out == "finished\n"
+    assert out.count("finished") == 1  # The gloo of torch 2.9 prints there too.
     assert_told(fault, err)
 
 

@@ -47,14 +47,16 @@ def test_a_fault_is_told_as_under_our_supervisor(fault, transport, torchrun, tmp
     settings = {"ABREAST_TRANSPORT": transport, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3"}
     done = run([*torchrun, faulty.__file__, fault], env=settings)
     assert_told(fault, errors_of_ranks(tmp_path))
-    assert (done.returncode, done.stdout) == ((1, "") if fault in FATAL else (0, "finished\n"))
+    assert (done.returncode, done.stdout.count("finished")) == (
+        (1, 0) if fault in FATAL else (0, 1)
+    )
 
 
 @pytest.mark.timeout(400)
 def test_ranks_meet_again_after_a_restart(torchrun, tmp_path):
     done = run([*torchrun, "--max-restarts", 1, faulty.__file__, "raises once"], timeout=380)
     assert_told("raises", errors_of_ranks(tmp_path))
-    assert (done.returncode, done.stdout) == (0, "finished\n")
+    assert (done.returncode, done.stdout.count("finished")) == (0, 1)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
