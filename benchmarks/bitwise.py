@@ -1,16 +1,16 @@
 """What `bitwise=True` costs in time and memory, at the same micro-batches and one thread.
 
 It is a setting of the process, so two jobs of two ranks are alive at once, and take turns.
-Memory is the growth of the peak resident set over one step of a model whose gradient is 64 MB.
+Memory is the most that torch has allocated at once, on any rank, during one step of a model
+whose gradient is 16 MB.
 """
 
 import math
-import re
 import socket
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ import abreast
 from benchmarks.models import WORKS, our_step
 from benchmarks.timing import duration, ratio, table
 
-ROUNDS = 11
+ROUNDS = 21
 CASES = [  # The model, the micro-batch size, and whether `count=` is used.
     ("small MLP", 16, False),
     ("small MLP", 22, True),
@@ -38,7 +38,7 @@ def take_turns(bitwise: bool, address: str) -> None:
         referee.connect(address)
         for name, micro_batch_size, counted in CASES:
             step = our_step(world, WORKS[name], micro_batch_size, counted)
-            steps = 50 if name == "small MLP" else 3
+            steps = 50 if name == "small MLP" else 2
             for _ in range(ROUNDS + 1):
                 referee.recv(1)
                 world.barrier()
@@ -64,7 +64,8 @@ def time_rows() -> list[list[object]]:
 
         rows = []
         for name, micro_batch_size, counted in CASES:
-            rounds = [[turn(ranks) for ranks in jobs] for _ in range(ROUNDS + 1)]
+            orders = [(-1) ** number for number in range(ROUNDS + 1)]
+            rounds = [[turn(ranks) for ranks in jobs[::order]][::order] for order in orders]
             default, exact = zip(*rounds[1:], strict=True)
             passes = math.ceil(WORKS[name].batch_size / micro_batch_size)
             label = f"{name}, `count=`" if counted else name
@@ -72,22 +73,19 @@ def time_rows() -> list[list[object]]:
     return rows
 
 
-def kilobytes(field: str) -> int:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def copies_of_the_gradient(counts: list[int]) -> list[float]:
     world = abreast.init(seed=0, device="cpu", bitwise=True)
-    weight, copies = world.replicate(torch.nn.Parameter(torch.zeros(4096, 4096))), []
-    for passes in (counts[0], *counts):
+    weight, copies = world.replicate(torch.nn.Parameter(torch.zeros(2048, 2048))), []
+    for passes in counts:
         weight.grad = None
-        Path("/proc/self/clear_refs").write_text("5")
-        before = kilobytes("VmRSS")
-        for batch in world.loader(torch.ones(passes, 4096), passes, micro_batch_size=1):
-            for x in batch:
-                F.linear(x, weight).mean().backward()
-        copies.append(world.max(kilobytes("VmHWM") - before) * 1024 / weight.nbytes)
-    return copies[1:]
+        with torch.profiler.profile(profile_memory=True) as profile:
+            for batch in world.loader(torch.ones(passes, 2048), passes, micro_batch_size=1):
+                for x in batch:
+                    F.linear(x, weight).mean().backward()
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns())
+        peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+        copies.append(world.max(peak) / weight.nbytes)
+    return copies
 
 
 def main() -> None:

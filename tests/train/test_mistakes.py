@@ -183,6 +183,17 @@ def test_models_of_different_shapes():
         assert words in str(error)
 
 
+def test_a_model_that_one_rank_converts_by_itself():
+    def main():
+        run = Run()
+        dtype = [torch.float32, torch.float64][run.world.rank]
+        run.model.to(dtype)
+        run.each_piece(lambda x: run.loss(x.to(dtype)).backward())
+
+    error = failure(main, n=2)
+    assert isinstance(error, abreast.OutOfStep) and "different sizes or layouts" in str(error)
+
+
 def test_count_on_one_rank_and_none_on_another():
     def main():
         run = Run()

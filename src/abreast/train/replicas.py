@@ -14,6 +14,7 @@ from abreast.train.batch_norm import BatchNorms
 from abreast.train.buffers import Buffers
 from abreast.train.gradients import Gradients
 from abreast.train.health import Health
+from abreast.train.heap import keep_freed_memory
 from abreast.train.parameters import Parameters
 from abreast.train.stepping import StepGuard
 
@@ -27,6 +28,8 @@ class Replicas:
         self._health = Health(channel, self._parameters, norms.statistics)
         self.gradients = Gradients(channel, events, self._parameters, self._health, bitwise)
         self._guard = StepGuard(channel.scope, events, self._parameters, self.gradients.flat)
+        if bitwise and channel.device.type == "cpu":
+            keep_freed_memory()
 
         events.loop_began.listen(buffers.remember)
         events.loop_closing.listen(buffers.report)
