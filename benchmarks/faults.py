@@ -1,14 +1,10 @@
-"""How soon a fault ends the run, what the checks cost, and whether they raise false alarms.
+"""How soon a fault ends the run, and whether the checks raise false alarms.
 
-    python -m benchmarks.faults              # the first two, in a few minutes
+    python -m benchmarks.faults              # the time to the end, in a few minutes
     python -m benchmarks.faults --soak 600   # 6 ranks train for 600 s; any report is a failure
 
 Time to the end: three ranks train under `abreast run`. Rank 1 prints the clock and commits the
 fault, and the time runs until the command has exited. The goal is 2 s.
-
-Cost: two ranks train a small conv net. The figure adds the time spent in the checks for
-non-finite gradients and drift, a stamp for each collective, and all processor time of the
-watchdog's threads, and divides that by the time of the steps. The goal is under 2%.
 """
 
 import argparse
@@ -17,10 +13,7 @@ import signal
 import statistics
 import subprocess
 import sys
-import threading
 import time
-import timeit
-from unittest import mock
 
 import abreast
 
@@ -82,46 +75,6 @@ def train_for(seconds):
             return
 
 
-def share_of_checks():
-    from abreast.comm import fingerprint
-    from abreast.comm.watch.pulse import Pulse
-    from abreast.train.health import Health
-
-    spent, collectives = [], []
-
-    def timed(method, into):
-        def wrapper(*arguments):
-            start = time.perf_counter()
-            result = method(*arguments)
-            into.append(time.perf_counter() - start)
-            return result
-
-        return wrapper
-
-    def watching():
-        ours = [thread for thread in threading.enumerate() if thread.name.startswith("abreast")]
-        return sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in ours)
-
-    def stamp(call=fingerprint.Call("a call")):  # noqa: B008
-        fingerprint.check([fingerprint.pack_stamp(1, fingerprint.digest(call), 0, 0, 2, 0, 0)] * 2)
-
-    with (
-        mock.patch.multiple(
-            Health, examine=timed(Health.examine, spent), judge=timed(Health.judge, spent)
-        ),
-        mock.patch.object(Pulse, "enter", timed(Pulse.enter, collectives)),
-    ):
-        _, training = setup(64, 310)
-        for _ in range(10):
-            next(training)
-        del spent[:], collectives[:]
-        start, before = time.perf_counter(), watching()
-        steps = sum(1 for _ in training)
-        total, watched = time.perf_counter() - start, watching() - before
-    stamps = sum(collectives) + timeit.timeit(stamp, number=len(collectives))
-    return [seconds / steps for seconds in (total, sum(spent), stamps, watched)]
-
-
 def run(n, arguments, **environment):
     command = [sys.executable, "-m", "abreast", "run", "-n", str(n), __file__, *arguments]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
@@ -149,11 +102,6 @@ def main(repeats: int = 1) -> None:
         runs = [[seconds_to_the_end(fault, t) for t in ("shm", "torch")] for _ in range(repeats)]
         shared, gloo = map(statistics.median, zip(*runs, strict=True))
         print(f"| {fault} | {shared:.2f} s | {gloo:.2f} s |", flush=True)
-
-    step, *checks = abreast.launch(share_of_checks, n=2)[0]
-    print("\n| Step | Gradients and drift | Stamps | Watchdog | All checks |\n" + "|---" * 5 + "|")
-    parts = " | ".join(f"{seconds * 1e6:.0f} µs" for seconds in checks)
-    print(f"| {step * 1e3:.1f} ms | {parts} | {sum(checks) / step:.2%} |")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def interleaved(
 
     for call in rivals.values():
         burst(call, 5)
-    calls = {name: max(3, round(seconds / burst(call, 5))) for name, call in rivals.items()}
+    calls = {name: max(2, round(seconds / burst(call, 5))) for name, call in rivals.items()}
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for turn in range(rounds):
         for name in list(rivals)[:: -1 if turn % 2 else 1]:

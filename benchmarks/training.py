@@ -40,7 +40,7 @@ def measure_one(world: abreast.World, name: str) -> list[object]:
         "ours": our_step(world, work),
         "limit": plain_step(world, work, work.model()),
     }
-    times = interleaved(world, rivals, rounds=15, seconds=0.15)
+    times = interleaved(world, rivals, rounds=21, seconds=0.12)
     weights = f"{sum(p.numel() for p in ddp.parameters()) / 1e6:.2f} M"
     gains = [ratio(times["ddp"], times[rival]) for rival in ("ours", "limit")]
     return [name, weights, work.batch_size, duration(times["ddp"]), duration(times["ours"]), *gains]
