@@ -19,7 +19,7 @@ import abreast
 from benchmarks.models import WORKS, our_step
 from benchmarks.timing import duration, ratio, table
 
-ROUNDS = 21
+ROUNDS = 61
 CASES = [  # The model, the micro-batch size, and whether `count=` is used.
     ("small MLP", 16, False),
     ("small MLP", 22, True),
@@ -38,7 +38,7 @@ def take_turns(bitwise: bool, address: str) -> None:
         referee.connect(address)
         for name, micro_batch_size, counted in CASES:
             step = our_step(world, WORKS[name], micro_batch_size, counted)
-            steps = 50 if name == "small MLP" else 2
+            steps = 15 if name == "small MLP" else 2
             for _ in range(ROUNDS + 1):
                 referee.recv(1)
                 world.barrier()

@@ -15,10 +15,12 @@ def test_the_version_counts_changes_in_place():
     assert private.version(tensor) == before + 1
 
 
-def test_many_tensors_are_copied_whatever_their_strides():
+def test_many_tensors_are_copied_and_added_whatever_their_strides():
     sources, targets = [torch.rand(2, 3).T, torch.rand(())], [torch.empty(3, 2), torch.empty(())]
     private.copy_each(targets, sources)
     assert all(map(torch.equal, targets, sources))
+    private.add_each(targets, sources)
+    assert all(map(torch.equal, targets, [2 * source for source in sources]))
 
 
 def test_a_callback_runs_at_the_end_of_its_own_backward_pass():

@@ -25,6 +25,12 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+    """Add to many tensors in place in one call."""
+    if targets:
+        torch._foreach_add_(list(targets), list(terms))
+
+
 def backward_pass_id() -> int:
     """Tell the running backward pass from every other."""
     return torch._C._current_graph_task_id()  # type: ignore[attr-defined,no-any-return,unused-ignore]

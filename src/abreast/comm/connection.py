@@ -71,6 +71,7 @@ class Connection:
         self.watchdog: Watchdog | None = None
         self.transport = "torch" if transport == "torch" else "shm"
         self._owns_group = False
+        self._gloo: Gloo | None = None
         if self.size == 1:
             self.channel = Channel(Scope(), choose_device(device, 0))
             return
@@ -178,7 +179,8 @@ class Connection:
     def _use_gloo(self, meeting: Meeting, pulse: Pulse) -> Transport:
         store = dist.PrefixStore("transport", meeting.store)
         patience = timedelta(seconds=meeting.patience)
-        return Gloo(store, self.rank, self.size, patience, pulse.keep_waiting)
+        self._gloo = Gloo(store, self.rank, self.size, patience, pulse.keep_waiting)
+        return self._gloo
 
     def _start_default_group(
         self, meeting: Meeting, device: torch.device, backend: str | None, adopted: bool
@@ -210,6 +212,8 @@ class Connection:
             with suppress(Exception):
                 self.channel.scope.settle()
         self.watchdog.close()
+        if self._gloo is not None:
+            self._gloo.close()
         if healthy and self._owns_group and dist.is_initialized():
             dist.destroy_process_group()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -24,10 +24,9 @@ class Slot(NamedTuple):
     is_contiguous: bool
 
 
-def slot_of(number: int, parameter: Tensor) -> Slot:
-    return Slot(
-        number, parameter.dtype, parameter.device, parameter.shape, parameter.is_contiguous()
-    )
+def _slot(number: int, tensor: Tensor) -> tuple[Any, ...]:
+    """Return a `Slot`'s fields. Every step looks its plan up by these, and a tuple is quicker."""
+    return number, tensor.dtype, tensor.device, tensor.shape, tensor.is_contiguous()
 
 
 class _Bucket(NamedTuple):
@@ -41,7 +40,7 @@ class Buckets:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         # A few, since a GAN's models, or experts that are not always used, take turns.
-        self._plan = lru_cache(maxsize=32)(self._make_plan)
+        self._plans = lru_cache(maxsize=16)(self._make_plans)
         self._scratch: dict[tuple[torch.dtype, torch.device, int], Tensor] = {}
 
     def reduce(
@@ -56,7 +55,8 @@ class Buckets:
         All ranks pass the same numbers in the same order, and have just made sure of that.
         """
         channel = self._channel
-        for bucket in self._plan(tuple([slot_of(n, parameters[n]) for n in gradients])):
+        slots = tuple([_slot(number, parameters[number]) for number in gradients])
+        for (bucket,) in self._plans(slots, 1):
             if bucket.row is None:
                 (number,) = bucket.numbers
                 gradients[number] = gradient = gradients[number].contiguous()
@@ -79,9 +79,8 @@ class Buckets:
 
         The gradients are contiguous.
         """
-        slots = tuple([slot_of(number, gradient) for number, gradient in total.items()])
-        plans = [self._plan(slots, index) for index in range(len(parts) or 1)]
-        for buckets in zip(*plans, strict=True):
+        slots = tuple([_slot(number, gradient) for number, gradient in total.items()])
+        for buckets in self._plans(slots, len(parts) or 1):
             numbers, packed, views = buckets[0]
             if packed is None:
                 target, *rows = (_real(part[numbers[0]]).view(-1) for part in (total, *parts))
@@ -94,8 +93,12 @@ class Buckets:
             self._channel.combine(rows, counts, packed, function)
             copy_each([total[number] for number in numbers], views)
 
-    def _make_plan(self, slots: tuple[Slot, ...], index: int = 0) -> list[_Bucket]:
-        """Plans with different `index` pack into different memory."""
+    def _make_plans(self, fields: tuple[Any, ...], parts: int) -> list[tuple[_Bucket, ...]]:
+        """Return each bucket once for each of `parts`, which pack into different memory."""
+        slots = tuple(map(Slot._make, fields))
+        return list(zip(*(self._make_plan(slots, part) for part in range(parts)), strict=True))
+
+    def _make_plan(self, slots: tuple[Slot, ...], index: int) -> list[_Bucket]:
         groups = list(_group(slots, self._channel.bucket_bytes))
         packed = [group for group in groups if group[1:] or not group[0].is_contiguous]
         plan = []

@@ -11,8 +11,9 @@ from torch import Tensor
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
 from abreast.errors import OutOfStep, call_site, rank_table
+from abreast.torch_private import add_each
 from abreast.train.buckets import Buckets
-from abreast.train.tree import Span, fold
+from abreast.train.tree import Span, additions, fold
 
 Gradients = dict[int, Tensor]
 
@@ -38,12 +39,21 @@ def holdings(parameters: Mapping[int, Tensor], parts: Sequence[Gradients]) -> Ho
 
 def add_gradients(left: Gradients, right: Gradients) -> Gradients:
     """Return the sum by parameter. It uses up both."""
+    targets, terms = [], []
     for number, gradient in right.items():
-        left[number] = _add(left[number], gradient) if number in left else gradient
+        earlier = left.setdefault(number, gradient)
+        if earlier is gradient:
+            continue
+        if earlier.is_sparse or gradient.is_sparse:
+            left[number] = _add_sparse(earlier, gradient)
+        else:
+            targets.append(earlier)
+            terms.append(gradient)
+    add_each(targets, terms)
     return left
 
 
-def _add(left: Tensor, right: Tensor) -> Tensor:
+def _add_sparse(left: Tensor, right: Tensor) -> Tensor:
     if left.is_sparse:
         return (left + right).coalesce() if right.is_sparse else right.add_(left)
     return left.add_(right)
@@ -113,8 +123,12 @@ class Exchange:
             total = fold(zip(everyones, own, strict=True), add_gradients)
             return {n: _like(parameters[n], _scaled(g, scale)) for n, g in total.items()}
 
+        pairs = additions(tuple(everyones))
+
         def add_up(rows: list[Tensor]) -> None:
-            _scaled(fold(zip(everyones, rows, strict=True), Tensor.add_), scale)
+            for left, right in pairs:
+                rows[left].add_(rows[right])
+            _scaled(rows[0], scale)
 
         def whole(part: Gradients) -> Gradients:
             return {n: widen(_dense(parameters[n], part.get(n))).contiguous() for n in dense}

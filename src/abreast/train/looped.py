@@ -136,8 +136,8 @@ class LoopGradient:
         self._accumulation.finish({})
 
     def _may_overflow(self, loss: Tensor) -> bool:
-        tensors = loss, *self._accumulation.parameters.values()
-        return self._health.expects_overflow or any(t.dtype is torch.float16 for t in tensors)
+        dtypes = [tensor.dtype for tensor in (loss, *self._accumulation.parameters.values())]
+        return self._health.expects_overflow or torch.float16 in dtypes
 
     def _rebase(self, unit: float) -> None:
         self._accumulation.rebase(unit)

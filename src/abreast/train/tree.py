@@ -6,6 +6,7 @@ A rank's contiguous run of micro-batches is a few whole subtrees: at most two of
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 _Term = TypeVar("_Term")
@@ -54,3 +55,20 @@ def fold(subtrees: Iterable[tuple[Span, _Term]], add: Callable[[_Term, _Term], _
     for span, term in subtrees:
         tree.push(span, term)
     return tree.total()
+
+
+@lru_cache(maxsize=16)
+def additions(spans: tuple[Span, ...]) -> list[tuple[int, int]]:
+    """Return `fold`'s steps as pairs: add the second term to the first. The sum ends up in term 0.
+
+    >>> additions((Span(0, 2), Span(2, 1), Span(3, 1), Span(4, 2)))
+    [(1, 2), (0, 1), (0, 3)]
+    """
+    pairs = []
+
+    def note(left: int, right: int) -> int:
+        pairs.append((left, right))
+        return left
+
+    fold(((span, place) for place, span in enumerate(spans)), note)
+    return pairs

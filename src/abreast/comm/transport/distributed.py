@@ -106,6 +106,10 @@ class Gloo:
             function(list(table))
             out.copy_(table[0])
 
+    def close(self) -> None:
+        """End gloo's threads: one that frees a tensor as Python shuts down aborts it."""
+        del self._group
+
     def _broadcast(self, tensor: Tensor, sender: int) -> None:
         options = dist.BroadcastOptions()
         options.rootRank = sender
