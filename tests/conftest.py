@@ -2,11 +2,13 @@ import atexit
 import gc
 import getpass
 import os
+import re
 import secrets
 import shutil
 import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -48,8 +50,26 @@ def is_someone_elses(name):
     # When a worker dies, torch's DataLoader makes empty files to test the limit on open ones, and
     # its own SIGCHLD handler may interrupt that.
     with suppress(FileNotFoundError):
-        is_probe = name.startswith("tmp") and not os.path.getsize(f"{TEMPORARY}/{name}")
-        return is_probe or name.startswith(KEPT_BY_OTHERS)
+        path = Path(TEMPORARY, name)
+        is_probe = name.startswith("tmp") and not path.stat().st_size
+        # Importing torch 2.9's compiler writes this, and only a clean exit removes it.
+        is_generated = (path / "_remote_module_non_scriptable.py").exists()
+        return is_probe or is_generated or name.startswith(KEPT_BY_OTHERS)
+    return True
+
+
+def is_in_use(trace):
+    """Whether a live process maps this segment, as one of a test in another worker may."""
+    if not str(trace).startswith("/dev/shm/"):
+        return False
+    with suppress(FileNotFoundError):
+        # By inode, since a semaphore is mapped under another name.
+        mapping = re.compile(rf" {os.stat(trace).st_ino} +/dev/shm/")
+        for pid in psutil.pids():
+            with suppress(OSError):
+                if mapping.search(Path(f"/proc/{pid}/maps").read_text(errors="replace")):
+                    return True
+        return False
     return True
 
 
@@ -67,7 +87,7 @@ def nothing_is_left_behind():
     yield
     deadline = time.monotonic() + 5
     while True:
-        left = traces() - before
+        left = {trace for trace in traces() - before if not is_in_use(trace)}
         if harness.fork_server.cache_info().currsize:
             left = {t for t in left if getattr(t, "pid", None) != harness.fork_server().process.pid}
         if not left or time.monotonic() > deadline:

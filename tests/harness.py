@@ -43,6 +43,11 @@ def failure(fn, *args, **options):
     return raised.value.__cause__ or raised.value
 
 
+def own_lines(output):
+    """Return the lines of a run's output, less the greetings that gloo prints in torch 2.9."""
+    return [line for line in output.splitlines() if not line.startswith("[Gloo]")]
+
+
 def script(folder, source, name="train.py"):
     path = Path(folder) / name
     path.write_text(textwrap.dedent(source).lstrip("\n"))

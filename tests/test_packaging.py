@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, run, script
+from harness import ROOT, own_lines, run, script
 
 TOUR = """
     import json
@@ -81,7 +81,8 @@ def install(requirement, folder):
 
     def tour(n):
         command = [site / "bin" / "abreast", "run", "-n", n, "train.py"]
-        facts = json.loads(succeed(command, cwd=folder, env={"PYTHONPATH": str(site)}))
+        output = succeed(command, cwd=folder, env={"PYTHONPATH": str(site)})
+        (facts,) = map(json.loads, own_lines(output))
         assert facts.pop("imported") == [str(site / "abreast" / "__init__.py")] * n
         assert facts["steps"] == 40
         assert len(facts["hits"]) == 300 and sum(facts["hits"]) > 270

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import abreast
-from harness import both_transports, failure, launch
+from harness import both_transports, failure, launch, own_lines
 
 
 @both_transports
@@ -39,7 +39,7 @@ def test_a_barrier_waits_for_all_and_print_prints_once(transport, tmp_path, capf
         return len(os.listdir(tmp_path))
 
     assert launch(main, n=3, transport=transport) == [3] * 3
-    assert capfd.readouterr().out == "all-here\n"
+    assert own_lines(capfd.readouterr().out) == ["all-here"]
 
 
 def draws():
