@@ -31,8 +31,14 @@ class Events:
     """Everything that can be listened to, in the order in which it happens."""
 
     def __init__(self) -> None:
+        self.replicated: Event[[object]] = Event()
+        """This module or parameter has just been replicated."""
+        self.batch_wanted: Event[[object]] = Event()
+        """This loader begins to load its next batch, or to wait for its workers."""
         self.batch_due: Event[[object]] = Event()
         """This loader is about to hand out a batch."""
+        self.batch_handed: Event[[object, object]] = Event()
+        """This loader hands out this batch."""
         self.loop_began: Event[[Loop]] = Event()
         self.piece_began: Event[[Loop]] = Event()
         self.piece_ended: Event[[Loop]] = Event()
@@ -42,7 +48,12 @@ class Events:
         """All ranks are through, and these are their notes."""
         self.loop_left: Event[[Loop]] = Event()
         """A rank left the loop early, so it comes to nothing. Put back what it changed."""
+        self.loop_done: Event[[Loop]] = Event()
+        """The whole batch's gradient is in `.grad`, and the user's code goes on."""
         self.loader_ran_out: Event[[object]] = Event()
         """An iteration over this loader came to its end."""
+        self.saving_began: Event[[]] = Event()
+        self.saving_ended: Event[[]] = Event()
+        """Training pauses for a checkpoint between these two."""
         self.workers_wanted: Event[[int]] = Event()
         """A loader starts this many worker processes on each rank."""

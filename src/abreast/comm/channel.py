@@ -16,6 +16,7 @@ from abreast.comm.transport import Combiner, Op, Transport, copy_scaled, fold
 from abreast.comm.transport.distributed import LinkBroke, all_reduce
 from abreast.comm.watch.pulse import Pulse
 from abreast.errors import ConfigError, RankFailed, call_site, name_ranks
+from abreast.events import Event
 from abreast.scope import Scope
 
 _Result = TypeVar("_Result")
@@ -54,6 +55,9 @@ class Channel:
         self._transport: Any = transport
         self._secret = None if transport is None or transport.is_private else secret
         self._accelerated = accelerated
+        self.round_began: Event[[int, Call | None]] = Event()
+        """This rank enters the round of this number. With no call, it goes on with the last."""
+        self.round_ended: Event[[int]] = Event()
         self.bucket_bytes = (
             transport.bucket_bytes if transport and not accelerated else _ACCELERATOR_BUCKET_BYTES
         )
@@ -170,6 +174,16 @@ class Channel:
         if staged is not target:
             target.copy_(staged)
 
+    def spread(self, call: Call | None, parts: Sequence[Sequence[Tensor]]) -> None:
+        """Copy, for each rank r, its tensors `parts[r]` into the same tensors on all the others.
+
+        They are contiguous, and all ranks pass the same shapes and dtypes.
+        """
+        for sender, tensors in enumerate(parts if self.size > 1 else ()):
+            for tensor in tensors:
+                row = tensor.view(-1).view(torch.uint8)
+                self.reduce(call, row if sender == self.rank else row.zero_(), row, "max")
+
     def close_loop(self, call: Call, note: dict[str, Any]) -> list[dict[str, Any]]:
         """Wait for all ranks at the end of a loop, and return their notes.
 
@@ -196,6 +210,7 @@ class Channel:
     ) -> _Result:
         scope, pulse = self.scope, self.pulse
         number = pulse.enter(call)
+        self.round_began.emit(number, call)
         piece = scope.loop.piece if scope.loop is not None else None
         forward_pass, ranks = (piece.number, len(piece.sharers)) if piece else (0, self._size)
         stamp = call and fingerprint.pack_stamp(
@@ -216,6 +231,7 @@ class Channel:
         except LinkBroke as error:
             raise pulse.explain(error) from None
         pulse.finished = number
+        self.round_ended.emit(number)
         return result
 
     def _compare(self, own: Account) -> dict[int, Account]:

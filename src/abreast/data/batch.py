@@ -147,6 +147,7 @@ class Batch:
                 self._events.loop_ended.emit(loop, notes)
                 self._loops += 1
                 self._on_done()
+                self._events.loop_done.emit(loop)
                 return
         except BaseException:
             self._events.loop_left.emit(loop)

@@ -156,15 +156,16 @@ class Loader:
                 place = Place(first.place.seed, first.place.epoch, dealt.position, dealt.bookmark)
                 self._cursor = cursor = _Cursor(place, step + 1, is_spent=True)
                 channel.scope.batches += 1
-                progress.advance()
+                progress.advance(dealt.size)
 
+        self._events.batch_wanted.emit(self)
         with closing(source.read(cursor.place, dealer)) as batches:
             for dealt in batches:
                 if source.may_differ:
                     channel.exchange(same_order(_NAME, dealt.digest))
                 self._events.batch_due.emit(self)
                 step = cursor.step
-                yield Batch(
+                batch = Batch(
                     channel,
                     self._events,
                     to_device(dealt, channel.device),
@@ -172,6 +173,8 @@ class Loader:
                     micro_batch_size=self._micro_batch_size,
                     on_done=partial(advance, dealt, step),
                 )
+                self._events.batch_handed.emit(self, batch)
+                yield batch
                 channel.enter("next(loader)")
                 if loads != self._loads:  # Rolled back: go on from the loaded place.
                     return
@@ -180,6 +183,7 @@ class Loader:
                     if source.is_through(dealt.position):
                         self._cursor = cursor.next_epoch()
                     return
+                self._events.batch_wanted.emit(self)
         if source.may_differ:
             channel.exchange(same_order(_NAME, None))
         if self._steps is not None and cursor is first and not first.place.position:

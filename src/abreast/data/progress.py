@@ -21,7 +21,7 @@ class Progress:
         if self._shown and self._bar is None:
             self._bar = tqdm(desc=label, initial=done, total=total, unit="batch", leave=False)
 
-    def advance(self) -> None:
+    def advance(self, samples: int) -> None:
         if self._bar is not None:
             self._bar.update()
 

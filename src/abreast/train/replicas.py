@@ -21,7 +21,7 @@ from abreast.train.stepping import StepGuard
 
 class Replicas:
     def __init__(self, channel: Channel, events: Events, bitwise: bool) -> None:
-        self._channel, self._bitwise = channel, bitwise
+        self._channel, self._events, self._bitwise = channel, events, bitwise
         self._parameters = Parameters(channel.scope)
         self._norms = norms = BatchNorms(channel)
         self._buffers = buffers = Buffers(channel, bitwise)
@@ -58,3 +58,4 @@ class Replicas:
                 self._norms.add(model, sync_batch_norm)
             self._buffers.add(model)
         self._guard.must_search = True
+        self._events.replicated.emit(model)
