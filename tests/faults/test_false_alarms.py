@@ -1,6 +1,8 @@
 """What is slow, but no fault, must not trip the watchdog."""
 
+import io
 import os
+import pdb
 import subprocess
 import sys
 import time
@@ -32,6 +34,16 @@ def long_map(world):
     assert world.map(slow, world.loader(list(range(30)), 1)).tolist() == list(range(30))
 
 
+def debugger(world):
+    class SlowTypist(io.StringIO):
+        def readline(self):
+            time.sleep(LONG)
+            return "continue\n"
+
+    if world.rank == 1:
+        pdb.Pdb(stdin=SlowTypist(), stdout=io.StringIO(), nosigint=True).set_trace()
+
+
 def suspension(world):
     pids = " ".join(map(str, world.gather(os.getpid())))
     if world.is_main:
@@ -44,6 +56,7 @@ def suspension(world):
         (main_first, "shm"),
         (gil_on_main, "torch"),
         (long_map, "shm"),
+        (debugger, "shm"),
         (suspension, "shm"),
         (suspension, "torch"),
     ],

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import NamedTuple
 
@@ -37,6 +37,21 @@ class Sighting(NamedTuple):
 
 def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def is_in_debugger() -> bool:
+    """Whether the main thread is at a prompt of pdb, or of a debugger that is built on it."""
+    # Not any frame of pdb's or bdb's: under `python -m pdb`, the whole script runs above some.
+    return any(
+        frame.f_code.co_name == "interaction" and frame.f_globals.get("__name__") == "pdb"
+        for frame in _callers(main_frame())
+    )
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def see_self(pulse: Pulse) -> Sighting:

@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import NoReturn
 
 from abreast.comm.watch import TICK
-from abreast.comm.watch.diagnosis import Sighting, describe, main_frame, see_self
+from abreast.comm.watch.diagnosis import Sighting, describe, is_in_debugger, main_frame, see_self
 from abreast.comm.watch.hub import SURVEY_SECONDS, Hub, died
 from abreast.comm.watch.pulse import Pulse, Verdict
 from abreast.comm.watch.wire import Wire
@@ -81,7 +81,7 @@ class Watchdog:
         self._wire = Wire(socket.create_connection(address, timeout=max(timeout, 10)))
         self._wire.send("hello", rank=rank, password=password)
 
-        self._progress_of_all = 0
+        self._progress_of_all = self._ticks_in_debugger = 0
         self._last_seen = (0, 0)
         self._still = self._trapped = self._unheard = 0.0
         self._asked_at: float | None = None
@@ -176,7 +176,8 @@ class Watchdog:
 
     def _tick(self, seconds: float) -> None:
         pulse = self._pulse
-        own = pulse.entered + pulse.finished + pulse.work
+        self._ticks_in_debugger += is_in_debugger()
+        own = pulse.entered + pulse.finished + pulse.work + self._ticks_in_debugger
         self._wire.send("beat", progress=own)
         seen = own, self._progress_of_all
         if seen != self._last_seen or not pulse.is_waiting:
