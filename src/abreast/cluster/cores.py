@@ -73,13 +73,13 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
 def _cgroup_directories(root: Path) -> Iterator[Path]:
     # Lines are `id:controllers:path`. Version 2 has one line, which names no controller.
     groups = {}
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_or_empty(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if path and (not controllers or "cpu" in controllers.split(",")):
             groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
 
     # Lines are `id parent device subtree mount-point ... - type source options`.
-    for line in _read(root / "proc/self/mountinfo").splitlines():
+    for line in read_or_empty(root / "proc/self/mountinfo").splitlines():
         mount, _, system = (part.split() for part in line.partition(" - "))
         if len(mount) < 5 or len(system) < 3 or system[0] not in groups:
             continue
@@ -96,9 +96,9 @@ def _cgroup_directories(root: Path) -> Iterator[Path]:
 
 
 def _quota_of(directory: Path) -> float | None:
-    fields = _read(directory / "cpu.max").split() or [
-        _read(directory / "cpu.cfs_quota_us"),
-        _read(directory / "cpu.cfs_period_us"),
+    fields = read_or_empty(directory / "cpu.max").split() or [
+        read_or_empty(directory / "cpu.cfs_quota_us"),
+        read_or_empty(directory / "cpu.cfs_period_us"),
     ]
     # No limit is spelt "max" in version 2 and "-1" in version 1.
     quota, period = natural(fields[0]), natural(fields[-1])
@@ -109,7 +109,8 @@ def _unescape(path: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 
-def _read(path: Path) -> str:
+def read_or_empty(path: Path) -> str:
+    """Return what a file of the kernel's holds, or nothing if it cannot be read."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
