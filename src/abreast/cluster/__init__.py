@@ -1,4 +1,4 @@
 """Where this process stands in its job, and how many cores it has.
 
-Nothing here imports torch or opens a socket.
+Nothing here imports torch or sends a packet.
 """

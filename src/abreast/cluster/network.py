@@ -1,0 +1,53 @@
+"""Find the network interface on which the other hosts of a job can reach this one."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+from collections.abc import Callable
+
+import psutil
+
+_ANY_PORT = 9
+
+
+def choose_interface(
+    rank_0_address: str, gather: Callable[[str | None], list[str | None]]
+) -> str | None:
+    """Return the interface that leads to rank 0, or from rank 0's host to another.
+
+    Every rank must call it: `gather` returns every rank's argument. The result is None where
+    no route leaves this host.
+
+    Left to itself, gloo offers its peers whatever address the host's own name has. On Debian
+    and Ubuntu that is a loopback address, and so then is rank 0's, as its own host sees it.
+    """
+    own = source_address(rank_0_address)
+    outward = next(filter(None, gather(own)), None)
+    address = own or (outward and source_address(outward))
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None
+
+
+def source_address(host: str) -> str | None:
+    """Return the address from which packets go to `host`, unless that is loopback. None are sent.
+
+    >>> source_address("127.0.0.1") is None
+    True
+    """
+    try:
+        candidates = socket.getaddrinfo(host, _ANY_PORT, type=socket.SOCK_DGRAM)
+    except OSError:
+        return None
+    for family, kind, _, _, target in candidates:
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)
+                address: str = probe.getsockname()[0]
+        except OSError:
+            continue
+        if not ipaddress.ip_address(address).is_loopback:
+            return address
+    return None
