@@ -1,21 +1,36 @@
-"""Run the named benchmarks, or all: `make bench ARGS="collectives training"`."""
+"""Run all benchmarks, some of them, or one with its options.
 
-import importlib
+make bench ARGS="collectives training"
+make bench ARGS="training --help"
+"""
+
 import os
 import platform
+import subprocess
 import sys
+from importlib.metadata import version
+from itertools import takewhile
 
-import torch
+NAMES = [
+    *("collectives", "training", "checks", "bitwise", "faults", "checkpoints", "exactness"),
+]
 
-NAMES = ["collectives", "training", "checks", "bitwise", "faults", "checkpoints", "exactness"]
+
+def main() -> None:
+    chosen = list(takewhile(NAMES.__contains__, sys.argv[1:]))
+    options = sys.argv[1 + len(chosen) :]
+    if options and len(chosen) != 1:
+        sys.exit(f"There is no benchmark {options[0]!r}. Choose among: {', '.join(NAMES)}.")
+    versions = f"Python {platform.python_version()}, torch {version('torch')}"
+    print(f"{os.cpu_count()} cores, {platform.machine()}, {versions}")
+    failed = []
+    for name in chosen or NAMES:
+        print(f"\n## {name}\n", flush=True)
+        if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *options]).returncode:
+            failed.append(name)
+    if failed:
+        sys.exit(f"\nThese did not run to their end: {', '.join(failed)}.")
+
 
 if __name__ == "__main__":
-    chosen = sys.argv[1:] or NAMES
-    if unknown := set(chosen) - set(NAMES):
-        sys.exit(f"There is no benchmark {unknown.pop()!r}. Choose among: {', '.join(NAMES)}.")
-    versions = f"Python {platform.python_version()}, torch {torch.__version__}"
-    print(f"{os.cpu_count()} cores, {platform.machine()}, {versions}")
-    sys.argv[1:] = []
-    for name in chosen:
-        print(f"\n## {name}\n", flush=True)
-        importlib.import_module(f"benchmarks.{name}").main()
+    main()

@@ -1,7 +1,7 @@
 """The models that are timed, each with made-up data of the right shape."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,8 @@ from torch.utils.data import TensorDataset
 import abreast
 
 BATCHES = 64
+# So slowly that nothing is memorised: gradients near zero are denormal, and slow.
+ADAMW: dict[str, Any] = {"lr": 1e-6, "fused": True}
 
 
 class Work(NamedTuple):
@@ -21,6 +23,10 @@ class Work(NamedTuple):
     def dataset(self) -> TensorDataset:
         samples = BATCHES * self.batch_size
         return TensorDataset(self.inputs(samples), torch.randint(10, (samples,)))
+
+    def weights(self) -> int:
+        with torch.device("meta"):
+            return sum(p.numel() for p in self.model().parameters())
 
 
 def mlp(*widths: int) -> nn.Module:
@@ -57,16 +63,23 @@ WORKS = {
 
 
 def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
-    # So slowly that nothing is memorised: gradients near zero are denormal, and slow.
-    return torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+    return torch.optim.AdamW(model.parameters(), **ADAMW)
 
 
 def our_step(
-    world: abreast.World, work: Work, micro_batch_size: int | None = None, counted: bool = False
+    world: abreast.World,
+    work: Work,
+    micro_batch_size: int | None = None,
+    counted: bool = False,
+    *,
+    sharded: bool = False,
+    **replicate_options: Any,
 ) -> Callable[[], None]:
     """Return a function that takes one step with abreast, its shuffling loader included."""
-    model = world.replicate(work.model())
+    model = world.replicate(work.model(), **replicate_options)
     optimizer = optimizer_for(model)
+    if sharded:
+        world.shard_optimizer(optimizer)
     options = {"micro_batch_size": micro_batch_size, "shuffle": True, "steps": 10**9}
     batches = iter(world.loader(work.dataset(), work.batch_size, **options))
 

@@ -1,62 +1,97 @@
-"""One training step on two ranks: abreast, tuned DDP, and the same with no communication.
+"""One training step on two ranks: abreast against DDP, Accelerate, Fabric and one process.
 
-DDP has `gradient_as_bucket_view` and `static_graph`, and its batches are cut beforehand. Ours
-come from the loader, and every check is on. All three run in the same two processes.
+All figures are speed-ups over tuned DDP (see `rivals.py`). The one process takes the whole batch,
+on both cores. The limit is two ranks that do not communicate at all.
 """
 
-import gc
-from collections.abc import Callable
-from itertools import cycle
+from functools import partial
+from pathlib import Path
 
-import torch.nn.functional as F
-from torch import nn
+from benchmarks import rivals
+from benchmarks.jobs import Rival, take_turns
+from benchmarks.models import WORKS
+from benchmarks.timing import command_line, duration, goal, quartiles, ratio, table
 
-import abreast
-from benchmarks.models import WORKS, Work, optimizer_for, our_step
-from benchmarks.timing import duration, interleaved, ratio, table
+GOALS = {
+    "small MLP": 2.0,
+    "large MLP": 1.6,
+    "embedding bag": 2.0,
+    "transformer": 1.15,
+    "conv net": 1.05,
+}
+RIVALS = {  # The function that makes the step, and the number of ranks.
+    "DDP": (rivals.ddp, 2),
+    "abreast": (rivals.ours, 2),
+    "Accelerate": (rivals.accelerate, 2),
+    "Fabric": (rivals.fabric, 2),
+    "One process": (rivals.plain, 1),
+    "No communication": (rivals.plain, 2),
+}
+OTHERS = list(RIVALS)[2:]
+PLOT = Path(__file__).parent.parent / "docs" / "performance.svg"
 
-
-def plain_step(world: abreast.World, work: Work, model: nn.Module) -> Callable[[], None]:
-    optimizer = optimizer_for(model)
-    cut = [t.split(work.batch_size // world.size) for t in work.dataset().tensors]
-    batches = cycle(list(zip(*cut, strict=True))[world.rank :: world.size])
-
-    def step() -> None:
-        x, y = next(batches)
-        F.cross_entropy(model(x), y).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-def measure_one(world: abreast.World, name: str) -> list[object]:
-    work = WORKS[name]
-    ddp = nn.parallel.DistributedDataParallel(
-        work.model(), gradient_as_bucket_view=True, static_graph=True
-    )
-    rivals = {
-        "ddp": plain_step(world, work, ddp),
-        "ours": our_step(world, work),
-        "limit": plain_step(world, work, work.model()),
-    }
-    times = interleaved(world, rivals, rounds=21, seconds=0.12)
-    weights = f"{sum(p.numel() for p in ddp.parameters()) / 1e6:.2f} M"
-    gains = [ratio(times["ddp"], times[rival]) for rival in ("ours", "limit")]
-    return [name, weights, work.batch_size, duration(times["ddp"]), duration(times["ours"]), *gains]
+Times = dict[str, list[float]]
 
 
-def measure() -> list[list[object]]:
-    world, rows = abreast.init(seed=0, device="cpu"), []
-    for name in WORKS:
-        rows.append(measure_one(world, name))
-        gc.collect()
-    return rows
+def row(name: str, times: Times, others: list[str]) -> list[object]:
+    work, ddp, ours = WORKS[name], times["DDP"], times["abreast"]
+    facts = [name, f"{work.weights() / 1e6:.2f} M", work.batch_size, duration(ddp), duration(ours)]
+    verdict = [ratio(ddp, ours), goal(ddp, ours, least=GOALS[name])]
+    return [*facts, *verdict, *(ratio(ddp, times[other]) for other in others)]
+
+
+def draw(results: dict[str, Times], path: Path) -> None:
+    """Draw in middle tones on no background, which suits light and dark pages alike."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    ink = "#7d8590"
+    bars = {"abreast": "#2f81f7", "One process": "#c9862b", "Accelerate": "#3f9d6b"}
+    bars |= {"Fabric": "#a371f7", "No communication": "none"}
+    bars = {rival: bars[rival] for rival in bars if rival in next(iter(results.values()))}
+    style = dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], ink)
+    with matplotlib.rc_context({**style, "svg.fonttype": "none", "svg.hashsalt": "abreast"}):
+        figure = Figure(figsize=(8, 3.4), layout="constrained")
+        axes = figure.subplots()
+        for slot, (rival, colour) in enumerate(bars.items()):
+            places = [
+                number + (slot - (len(bars) - 1) / 2) * 0.16 for number in range(len(results))
+            ]
+            gains = [quartiles(times["DDP"], times[rival]) for times in results.values()]
+            medians = [median for _, median, _ in gains]
+            edge = ink if colour == "none" else colour
+            axes.bar(places, medians, 0.14, color=colour, edgecolor=edge, label=rival)
+            axes.vlines(places, [gain[0] for gain in gains], [gain[2] for gain in gains], ink)
+            if rival == "abreast":
+                for place, (_, median, high) in zip(places, gains, strict=True):
+                    text = {"ha": "center", "va": "bottom", "color": colour, "weight": "bold"}
+                    axes.text(place, high + 0.03, f"{median:.2f}", **text)
+        axes.axhline(1, color=ink, linewidth=0.8, linestyle="--")
+        axes.set_xticks(range(len(results)), list(results))
+        axes.set_ylabel("Speed-up over tuned DDP")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.spines[:].set_color(ink)
+        figure.legend(loc="outside upper center", ncols=len(bars), frameon=False)
+        figure.savefig(path, transparent=True, metadata={"Date": None})
 
 
 def main() -> None:
-    header = ["Model", "Weights", "Batch", "DDP", "abreast", "Speed-up", "With no communication"]
-    table(header, abreast.launch(measure, n=2)[0])
+    peers = {"nargs": "*", "choices": OTHERS, "default": OTHERS, "help": "besides DDP"}
+    plot = {"action": "store_true", "help": f"draw docs/{PLOT.name}"}
+    options = command_line(__doc__, GOALS, rounds=15, peers=peers, plot=plot)
+    others = options.peers
+    results: dict[str, Times] = {}
+
+    def measure(name: str) -> list[object]:
+        chosen = {label: RIVALS[label] for label in ("DDP", "abreast", *others)}
+        jobs = {label: Rival(partial(make, name), n) for label, (make, n) in chosen.items()}
+        results[name] = take_turns(jobs, options.rounds, seconds=0.12)
+        return row(name, results[name], others)
+
+    header = ["Model", "Weights", "Batch", "DDP", "abreast", "Speed-up", "Goal", *others]
+    table(header, map(measure, options.cases))
+    if options.plot:
+        draw(results, PLOT)
 
 
 if __name__ == "__main__":

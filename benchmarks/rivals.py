@@ -1,0 +1,101 @@
+"""One training step in each library, tuned as far as the library allows.
+
+Each function runs in the processes of a `Job`, takes the name of a model, and returns the step.
+All use fused AdamW. The peers' batches are cut, and put on the device, beforehand. abreast's
+come from its shuffling loader, and every check is on.
+"""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from itertools import cycle
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import abreast
+from benchmarks.jobs import Step
+from benchmarks.models import ADAMW, WORKS, optimizer_for, our_step
+
+TUNED = {"gradient_as_bucket_view": True, "static_graph": True}
+
+
+def ours(name: str, **options: Any) -> Step:
+    return our_step(abreast.init(seed=0), WORKS[name], **options)
+
+
+def plain(name: str) -> Step:
+    """Take this rank's share of the batch, and communicate nothing."""
+    model = WORKS[name].model().to(_device())
+    return _step(name, model, optimizer_for(model))
+
+
+def ddp(name: str, *, sharded: bool = False, bfloat16: bool = False) -> Step:
+    device = _device()
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    model = nn.parallel.DistributedDataParallel(WORKS[name].model().to(device), **TUNED)
+    if bfloat16:
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+        # DDP refuses the hook under its own name wherever there is no NCCL.
+        model.register_comm_hook(None, lambda group, bucket: bf16_compress_hook(group, bucket))
+    if not sharded:
+        return _step(name, model, optimizer_for(model))
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW
+    )
+    return _step(name, model, optimizer)
+
+
+def accelerate(name: str) -> Step:
+    from accelerate import Accelerator, DistributedDataParallelKwargs
+
+    on_cpu, handler = _device().type == "cpu", DistributedDataParallelKwargs(**TUNED)
+    accelerator = Accelerator(cpu=on_cpu, kwargs_handlers=[handler])
+    model = WORKS[name].model().to(_device())
+    model, optimizer = accelerator.prepare(model, optimizer_for(model))
+    assert isinstance(model, nn.parallel.DistributedDataParallel)
+    return _step(name, model, optimizer, accelerator.backward)
+
+
+def fabric(name: str) -> Step:
+    from lightning_fabric import Fabric
+    from lightning_fabric.strategies import DDPStrategy
+
+    logging.getLogger("lightning_fabric").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "The `srun` command is available")
+    size = int(os.environ["WORLD_SIZE"])
+    fabric = Fabric(accelerator=_device().type, devices=size, strategy=DDPStrategy(**TUNED))
+    fabric.launch()
+    model = WORKS[name].model().to(_device())
+    return _step(name, *fabric.setup(model, optimizer_for(model)), fabric.backward)
+
+
+def _device() -> torch.device:
+    if os.environ["ABREAST_DEVICE"] == "cpu":
+        return torch.device("cpu")
+    torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cuda", index)
+
+
+def _step(
+    name: str, model: Any, optimizer: Any, backward: Callable[[Tensor], None] = Tensor.backward
+) -> Step:
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    work = WORKS[name]
+    cut = [t.to(_device()).split(work.batch_size // size) for t in work.dataset().tensors]
+    batches = cycle(list(zip(*cut, strict=True))[rank::size])
+
+    def step() -> None:
+        x, y = next(batches)
+        backward(F.cross_entropy(model(x), y))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
