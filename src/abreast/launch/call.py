@@ -2,34 +2,17 @@
 
 from __future__ import annotations
 
-import io
-import marshal
 import pickle
 import signal
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from types import CodeType
 from typing import Any, TypeVar
-
-import cloudpickle
 
 from abreast.errors import ConfigError, OutOfStep, RankFailed, Stalled, name_ranks, whole_number
 from abreast.launch.link import PREEMPTED
 from abreast.launch.processes import Starter, spawn
-from abreast.launch.supervisor import Supervisor
 
 _Result = TypeVar("_Result")
-
-
-class _WithFileNames(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle erases the file name of code that it sends, and reports need it."""
-
-    def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, CodeType):
-            return marshal.loads, (marshal.dumps(obj),)
-        return super().reducer_override(obj)
 
 
 def launch(fn: Callable[..., _Result], *args: Any, n: int) -> list[_Result]:
@@ -48,17 +31,15 @@ def call_on_ranks(
     size = whole_number("n", n, least=1)
     if not callable(function):
         raise ConfigError(f"abreast.launch takes a function to call, not {function!r}.")
-    call = io.BytesIO()
-    try:
-        _WithFileNames(call).dump((function, arguments))
-    except Exception as error:
-        raise ConfigError(
-            f"the function or its arguments cannot be sent to other processes: {error}. "
-            "Create such objects inside the function."
-        ) from error
+    # Not at the top: every rank and every `abreast run` imports this module, and needs none.
+    import tempfile
 
+    from abreast.launch.parcel import pack
+    from abreast.launch.supervisor import Supervisor
+
+    parcel = pack(function, arguments)
     with tempfile.TemporaryFile() as task:
-        pickle.dump((sys.path, call.getvalue()), task)
+        task.write(parcel)
         task.flush()
         descriptor = task.fileno()
         supervisor = Supervisor(

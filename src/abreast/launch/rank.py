@@ -7,14 +7,11 @@ from __future__ import annotations
 
 import faulthandler
 import os
-import pickle
 import runpy
 import signal
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-
-import cloudpickle
 
 from abreast.launch import link
 from abreast.launch.report import pass_to_hook
@@ -63,13 +60,16 @@ def _run_script(path: str) -> None:
 
 
 def _call(descriptor: int) -> None:
+    import cloudpickle  # Not at the top: a script has no need of it.
+
+    from abreast.launch.parcel import unpack
+
     # All ranks share the file's offset, so each reads without moving it.
     size, task = os.fstat(descriptor).st_size, bytearray()
     while len(task) < size:
         task += os.pread(descriptor, size - len(task), len(task))
     os.close(descriptor)
-    sys.path[:], call = pickle.loads(task)
-    function, arguments = pickle.loads(call)
+    function, arguments = unpack(task)
     link.tell("returned", cloudpickle.dumps(function(*arguments)))
 
 
