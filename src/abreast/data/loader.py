@@ -59,7 +59,8 @@ class Loader:
         progress: bool | None = None,
     ) -> None:
         self._channel, self._events, self._source = channel, events, source
-        self._micro_batch_size, self._steps, self._progress = micro_batch_size, steps, progress
+        self._micro_batch_size, self._steps = micro_batch_size, steps
+        self._progress = Progress(channel, progress)
         self._cursor = _Cursor(Place(seed, 0), 0)
         self._loads = 0
         self._has_warned = False
@@ -126,21 +127,20 @@ class Loader:
         start = self._cursor = before.next_epoch() if before.is_spent else before
         self._agree(_NAME, start)
         self._warn_of_idle_ranks()
-        progress = Progress(self._channel, self._progress)
         try:
             while self._steps is None or self.step < self._steps:
                 loads = self._loads
-                yield from self._run_epoch(progress)
+                yield from self._run_epoch()
                 if self._steps is None and loads == self._loads:
                     break
         finally:
-            progress.close()
+            self._progress.close()
             if self._cursor is start:  # It was only a peek.
                 self._cursor = before
         self._events.loader_ran_out.emit(self)
 
-    def _run_epoch(self, progress: Progress) -> Iterator[Batch]:
-        channel, source = self._channel, self._source
+    def _run_epoch(self) -> Iterator[Batch]:
+        channel, source, progress = self._channel, self._source, self._progress
         first = cursor = self._cursor
         loads = self._loads
         dealer = Dealer(channel.rank, channel.size, self._micro_batch_size)
@@ -199,9 +199,12 @@ class Loader:
         cursor = _Cursor(Place(place.seed, place.epoch), 0)
         self._agree(name, cursor)
         dealer = Dealer(channel.rank, channel.size, self._micro_batch_size, whole=True)
-        with closing(self._source.read(cursor.place, dealer)) as batches:
+        progress = self._progress.another()
+        progress.begin("map", 0, self._source.count_batches())
+        with closing(progress), closing(self._source.read(cursor.place, dealer)) as batches:
             for dealt in batches:
                 yield to_device(dealt, channel.device)
+                progress.advance(dealt.size)
 
     def _agree(self, name: str, cursor: _Cursor) -> None:
         identity = self._source.identity()

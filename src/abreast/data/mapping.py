@@ -18,6 +18,7 @@ from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
 from abreast.comm.objects import check_rank
 from abreast.data.loader import Loader, same_order
+from abreast.data.progress import Progress
 from abreast.errors import ConfigError, call_site, group_ranks
 from abreast.order.seeds import Purpose, derive
 from abreast.randomness import Snapshot, seed_all
@@ -26,6 +27,7 @@ from abreast.randomness import Snapshot, seed_all
 _BATCHES_AHEAD = 4
 _ITEMS_AHEAD = 32
 _CLAIM_SECONDS = 0.002
+_SAME_ITEMS = "Every rank must pass the same items."
 
 _Numbered = list[tuple[Any, Any]]
 
@@ -114,21 +116,25 @@ class Mapper:
     def _over_items(
         self, name: str, fn: Callable[[Any], Any], items: Any, window: int, key: int
     ) -> Iterator[tuple[Call, _Numbered]]:
-        channel = self._channel
-        for start, numbers, content in _windows(items, window):
-            length = len(items) if content is items else start + len(numbers)
-            call = Call(
-                name, (("len(items)", str(length)),), "Every rank must pass the same items."
-            )
-            channel.exchange(call)
-            counter, own = f"map/{channel.pulse.entered}", []
-            with Snapshot(channel.device):
-                for place in self._claim(call, counter, len(numbers)):
-                    seed = derive(key, start + place)
-                    own.append((place, self._apply(fn, content[numbers[place]], seed, None)))
-            yield call, own
-            if channel.rank == 0 and channel.size > 1 and self._store is not None:
-                self._store.delete_key(counter)
+        channel, done = self._channel, 0
+        with closing(Progress(channel, None, "items")) as progress:
+            for start, numbers, content in _windows(items, window):
+                length = len(items) if content is items else start + len(numbers)
+                call = Call(name, (("len(items)", str(length)),), _SAME_ITEMS)
+                channel.exchange(call)
+                progress.begin("map", done, length if content is items else None)
+                counter, own = f"map/{channel.pulse.entered}", []
+                with Snapshot(channel.device):
+                    for place in self._claim(call, counter, len(numbers)):
+                        seed = derive(key, start + place)
+                        own.append((place, self._apply(fn, content[numbers[place]], seed, None)))
+                        # Items are claimed in order, so the earlier ones are done or under way.
+                        more = start + place + 1 - done
+                        progress.advance(more, more)
+                        done += more
+                yield call, own
+                if channel.rank == 0 and channel.size > 1 and self._store is not None:
+                    self._store.delete_key(counter)
 
     def _claim(self, call: Call, counter: str, total: int) -> Iterator[int]:
         """Yield the places that fall to this rank, which takes the next whenever it is free."""

@@ -1,4 +1,4 @@
-"""The private pipe on which a rank tells its supervisor how it is doing."""
+"""The private socket on which a rank tells its supervisor how it is doing."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ import struct
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Literal
-
-import cloudpickle
+from typing import Any, Literal, NamedTuple
 
 from abreast.launch.report import story_of_exception
 
@@ -19,10 +17,19 @@ PREEMPTED = 75
 
 SECRET = "ABREAST_SECRET"
 STORE_SOCKET = "ABREAST_STORE_SOCKET"
+HAS_BAR = "ABREAST_HAS_BAR"
 _LINK = "ABREAST_LINK"
 _LENGTH = struct.Struct("Q")
 
-Topic = Literal["joining", "joined", "returned", "raised", "exiting"]
+Topic = Literal["joining", "joined", "returned", "raised", "exiting", "progress", "log", "asking"]
+
+
+class Answer(NamedTuple):
+    """The only thing that a supervisor sends back: a line of input, or None at its end."""
+
+    line: str | None
+    is_unattended: bool = False
+    """Whether input ended because nobody is there, rather than by Ctrl-D or Ctrl-C."""
 
 
 def attach(descriptor: int) -> None:
@@ -38,15 +45,35 @@ def is_supervised() -> bool:
 def tell(topic: Topic, content: Any = None) -> None:
     """Send the supervisor a message, if there is a supervisor."""
     if is_supervised():
-        message = pickle.dumps((topic, content))
-        descriptor = int(os.environ[_LINK].partition(":")[2])
-        with suppress(BrokenPipeError), open(descriptor, "wb", closefd=False) as pipe:
-            pipe.write(_LENGTH.pack(len(message)))
-            pipe.write(message)
+        send(_descriptor(), (topic, content))
+
+
+def ask(prompt: str) -> Answer:
+    """Wait for the supervisor to show `prompt` and read a line."""
+    tell("asking", prompt)
+    received = bytearray()
+    while data := os.read(_descriptor(), 2**16):
+        received += data
+        for answer in take_messages(received):
+            return Answer(*answer)
+    return Answer(None)
+
+
+def send(descriptor: int, content: object) -> None:
+    message = pickle.dumps(content)
+    with suppress(ConnectionError), open(descriptor, "wb", closefd=False) as stream:
+        stream.write(_LENGTH.pack(len(message)))
+        stream.write(message)
+
+
+def _descriptor() -> int:
+    return int(os.environ[_LINK].partition(":")[2])
 
 
 def tell_raised(error: BaseException) -> None:
     """Hand the supervisor an exception: in short, in full for the log, and as an object."""
+    import cloudpickle  # Not at the top: the supervisor must start quickly.
+
     pickled = None
     with suppress(Exception):
         pickled = cloudpickle.dumps(error)
@@ -54,7 +81,7 @@ def tell_raised(error: BaseException) -> None:
     tell("raised", (story_of_exception(error), whole, pickled))
 
 
-def take_messages(received: bytearray) -> Iterator[tuple[Topic, Any]]:
+def take_messages(received: bytearray) -> Iterator[Any]:
     """Remove the whole messages from the front of `received`, and yield them."""
     while len(received) >= _LENGTH.size:
         end = _LENGTH.size + _LENGTH.unpack_from(received)[0]

@@ -8,14 +8,16 @@ import os
 from contextlib import suppress
 from typing import BinaryIO, TextIO
 
+from abreast.launch.console import Console
+
 _LONGEST_LINE = 16 * 2**20
 
 
 class Relay:
     """Copies one stream of one rank to `target`, and to `log` if there is one."""
 
-    def __init__(self, target: TextIO, log: BinaryIO | None) -> None:
-        self._target = target
+    def __init__(self, target: TextIO, log: BinaryIO | None, console: Console) -> None:
+        self._target, self._console = target, console
         self._log = log
         self._partial = bytearray()
         self._decoder = codecs.getincrementaldecoder(locale.getpreferredencoding(False))("replace")
@@ -37,6 +39,10 @@ class Relay:
         if self._log is not None:
             with suppress(OSError):
                 self._log.write(lines)
+        with self._console.writing(self._target, ends_line=lines.endswith(b"\n")):
+            self._show(lines)
+
+    def _show(self, lines: bytes) -> None:
         try:
             # A notebook's streams take only text.
             if hasattr(self._target, "buffer"):

@@ -37,14 +37,17 @@ class Request(NamedTuple):
 Starter = Callable[[Request], Process]
 
 
-def common_environment(size: int, port: int) -> dict[str, str]:
+def common_environment(size: int, port: int, *, has_bar: bool = False) -> dict[str, str]:
     """Return the variables that all ranks of a run get: loopback alone, and a fresh secret."""
     # An outer torchrun's variables would send the ranks to its store.
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("TORCHELASTIC_", "PET_")) and name != link.STORE_SOCKET
+        if not name.startswith(("TORCHELASTIC_", "PET_"))
+        and name not in (link.STORE_SOCKET, link.HAS_BAR)
     }
+    if has_bar:
+        inherited[link.HAS_BAR] = "1"
     return inherited | {
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),

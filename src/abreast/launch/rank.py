@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from abreast.launch import link
+from abreast.launch.prompts import forward_input
 from abreast.launch.report import pass_to_hook
 
 
@@ -25,6 +26,7 @@ def main(arguments: Sequence[str]) -> int:
     # A shell starts background jobs with SIGINT ignored, but the supervisor relies on it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable(all_threads=False)
+    forward_input(os.environ["RANK"])
     try:
         if kind == "call":
             _call(int(target))

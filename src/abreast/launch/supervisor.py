@@ -9,13 +9,14 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from abreast.launch import link
+from abreast.launch.console import Console
 from abreast.launch.output import Relay
 from abreast.launch.processes import (
     Guardian,
@@ -44,6 +45,7 @@ class Rank:
 
     process: Process
     log: BinaryIO | None
+    link: int
     code: int | None = None
     joining: bool = False
     joined: bool = False
@@ -52,6 +54,11 @@ class Rank:
     announced: int | None = None
     """The exit code that it said it would end with. Its way out may yet be cut short."""
     received: bytearray = field(default_factory=bytearray)
+
+    def write_log(self, text: str) -> None:
+        if self.log is not None:
+            with suppress(OSError):
+                self.log.write(text.encode(errors="replace"))
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,7 @@ class Supervisor:
         """Return once every rank, and everything that a rank started, has ended."""
         with ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
+            self._console = stack.enter_context(closing(Console()))
             guardian = Guardian()
             stack.callback(guardian.dismiss)
             # Bound from here on, so nobody else is given the port. Rank 0 listens on it. Since
@@ -96,7 +104,8 @@ class Supervisor:
             store = stack.enter_context(socket.socket())
             store.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             store.bind(("127.0.0.1", 0))
-            environment = common_environment(self._size, store.getsockname()[1])
+            port, has_bar = store.getsockname()[1], self._console.bar is not None
+            environment = common_environment(self._size, port, has_bar=has_bar)
             try:
                 for number in range(self._size):
                     guardian.watch(self._start_rank(number, environment, store, stack))
@@ -144,25 +153,26 @@ class Supervisor:
         log = None
         if self._log_dir is not None:
             log = stack.enter_context((self._log_dir / f"rank{number}.log").open("ab", 0))
-        out, err = Relay(sys.stdout, log), Relay(sys.stderr, log)
+        out, err = Relay(sys.stdout, log, self._console), Relay(sys.stderr, log, self._console)
         stack.callback(err.finish)
         stack.callback(out.finish)
 
         with ExitStack() as ours:
 
-            def pipe(reader: Callable[[bytes], None]) -> int:
-                read, write = os.pipe()
+            def connect(reader: Callable[[bytes], None], read: int, write: int) -> int:
                 stack.callback(os.close, read)
                 ours.callback(os.close, write)
                 self._selector.register(read, selectors.EVENT_READ, reader)
                 return write
 
-            own = pipe(partial(self._hear, number))
+            near, far = (end.detach() for end in socket.socketpair())
+            own = connect(partial(self._hear, number), near, far)
+            stdout, stderr = connect(out.feed, *os.pipe()), connect(err.feed, *os.pipe())
             arguments = [str(own), *self._task]
             process = self._start(
-                Request(arguments, environment, pipe(out.feed), pipe(err.feed), [own, *descriptors])
+                Request(arguments, environment, stdout, stderr, [own, *descriptors])
             )
-            self.ranks.append(Rank(process, log))
+            self.ranks.append(Rank(process, log, near))
         if self._stopped_by is not None:
             signal_group(process, self._stopped_by)
         return process
@@ -175,7 +185,14 @@ class Supervisor:
                 signal_group(rank.process, signal.SIGKILL)
                 self._drain()
                 rank.code = code
+                self._console.forget(number)
                 self._ended(number, code)
+        if self._console.is_asked:
+            self._drain()  # What a rank printed before it asked comes before its prompt.
+            if signal.SIGINT in self._sent:
+                self._console.refuse()
+            else:
+                self._console.serve()
         if any(rank.joining for rank in self.ranks) and not self._stories:
             for number, rank in enumerate(self.ranks):
                 if rank.code == 0 and not rank.joined:
@@ -189,7 +206,10 @@ class Supervisor:
     def _read(self, patience: float) -> bool:
         ready = self._selector.select(patience)
         for key, _ in ready:
-            if data := os.read(key.fd, 2**16):
+            data = b""
+            with suppress(ConnectionResetError):  # The rank ended with an answer unread.
+                data = os.read(key.fd, 2**16)
+            if data:
                 key.data(data)
             else:
                 self._selector.unregister(key.fd)
@@ -209,12 +229,16 @@ class Supervisor:
             rank.joined |= topic == "joined"
             if topic == "returned":
                 rank.result = content
+            elif topic == "progress" and self._console.bar is not None:
+                self._console.bar.show(*content)
+            elif topic == "log":
+                rank.write_log(f"{content}\n")
+            elif topic == "asking":
+                self._console.ask(number, content, partial(link.send, rank.link))
             elif topic == "raised":
                 story, whole, rank.exception = content
                 rank.announced = 1
-                if rank.log is not None:
-                    with suppress(OSError):
-                        rank.log.write(whole.encode(errors="replace"))
+                rank.write_log(whole)
                 if not self._is_ending():
                     self._fail(number, story)
             elif topic == "exiting" and content:
