@@ -1,4 +1,4 @@
-"""Every example learns, and ends in the same place at another number of processes."""
+"""Every example learns, and gives what one process gives."""
 
 import functools
 import re
@@ -113,3 +113,38 @@ def test_distilgpt2_learns_and_generates_in_order_at_any_count():
     for rank in two:
         assert rank["completions"] == one["completions"]
         assert rank["after"] == pytest.approx(one["after"], abs=1e-4)
+
+
+def beside_other_libraries(folder):
+    """Run both examples in one launch, since their imports take longer than their training."""
+    from datasets import load_from_disk
+    from sklearn.metrics import f1_score, roc_auc_score
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    table = as_script("table.py", "--folder", f"{folder}/table")
+    scored = load_from_disk(f"{folder}/table/scored").with_format("torch")[:]
+    assert torch.equal(scored["prediction"], table["model"](scored["features"]).argmax(1))
+    assert (scored["prediction"] == scored["label"]).float().mean() > 0.9
+
+    found = as_script("dashboard.py", "--epochs", "2", "--folder", f"{folder}/board")
+    found["world"].barrier()
+    labels = found["labels"][found["held_out"]]
+    chances = found["model"](found["images"][found["held_out"]]).softmax(1).detach()
+    expected = {
+        **{name: float(score) for name, score in found["scores"].items()},
+        "test/f1": f1_score(labels, chances.argmax(1), average="macro"),
+        "test/auroc": roc_auc_score(labels, chances, multi_class="ovr"),
+    }
+    board = EventAccumulator(f"{folder}/board").Reload()
+    curves = {name: board.Scalars(name) for name in board.Tags()["scalars"]}
+    assert [[point.step for point in curve] for curve in curves.values()] == [[22, 44]] * 4
+    return {name: curve[-1].value for name, curve in curves.items()}, expected
+
+
+def test_a_table_is_scored_in_order_and_tensorboard_gets_the_whole_jobs_metrics(tmp_path):
+    results = launch(beside_other_libraries, tmp_path, n=2, env={"HF_HUB_OFFLINE": "1"})
+
+    for logged, expected in results:
+        assert logged == pytest.approx(expected, abs=1e-6)
+        assert logged["test/f1"] > 0.8
+    assert len(list((tmp_path / "board").iterdir())) == 1
