@@ -1,10 +1,12 @@
 """`abreast.launch`, and the report that it shares with the command."""
 
 import os
+import signal
 import sys
 import threading
 
 import pytest
+import torch.distributed as dist
 
 import abreast
 from abreast.launch.report import Story, compose, story_of_exception
@@ -36,6 +38,23 @@ def test_an_exception_that_cannot_travel_is_still_reported():
 
     with pytest.raises(abreast.RankFailed, match=r"ValueError: \('the cause'"):
         launch(work, n=1)
+
+
+def test_a_crash_is_blamed_though_torchs_own_call_fails_first_on_another_rank(tmp_path):
+    def work():
+        rank = int(os.environ["RANK"])
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        dist.init_process_group("gloo", f"file://{tmp_path}/meet", rank=rank, world_size=2)
+        dist.barrier()
+        if rank == 0:
+            dist.barrier()
+        # A crash closes sockets some time before the process is seen to end.
+        dist.destroy_process_group()
+        signal.sigwait([signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGUSR2)
+
+    with pytest.raises(abreast.RankFailed, match=r"(?s)^rank 1 was killed.*rank 0 +RuntimeError"):
+        launch(work, n=2)
 
 
 def test_a_rank_that_returns_nothing_is_named():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import signal
 import sys
 import traceback
@@ -25,6 +26,7 @@ from abreast.errors import (
 
 _MOST_FRAMES = 6
 _MOST_LINES = 31
+_PEER_GONE = re.compile(r"gloo.*(Connection (reset|closed) by peer|Broken pipe)")
 _SIGNAL_HINTS = {
     "SIGKILL": "If nobody sent it, the kernel ran out of memory: see `dmesg`.",
     "SIGSEGV": "Native code crashed.",
@@ -44,6 +46,8 @@ class Story(NamedTuple):
     """Whether it only follows from another rank's failure."""
     is_everyones: bool = False
     """Whether it is about all ranks, so that the one that raised it is no more to blame."""
+    lost_a_peer: bool = False
+    """Whether a call straight to torch found a rank gone, whose own end may be heard of later."""
 
 
 def story_of_exception(error: BaseException) -> Story:
@@ -67,7 +71,8 @@ def story_of_exception(error: BaseException) -> Story:
     if isinstance(error, Stalled) or (isinstance(error, OutOfStep) and line in message):
         details = "\n".join(_clip(message.splitlines(), _MOST_LINES))
         return Story(summary, f"raised{site}", details, echo, is_everyones=True)
-    return Story(summary, f"raised{site}", "\n".join(lines), echo)
+    lost_a_peer = _PEER_GONE.search(message) is not None
+    return Story(summary, f"raised{site}", "\n".join(lines), echo, lost_a_peer=lost_a_peer)
 
 
 def pass_to_hook(hook: Callable[..., object], error: BaseException) -> None:
@@ -107,7 +112,7 @@ def format_frames(frames: Sequence[traceback.FrameSummary], most: int = _MOST_FR
 
 def first_cause(stories: Mapping[int, Story]) -> int:
     """Return the rank whose failure came first. `stories` is in the order of their arrival."""
-    return next((rank for rank, story in stories.items() if not story.echo), next(iter(stories)))
+    return min(stories, key=lambda rank: (stories[rank].echo, stories[rank].lost_a_peer))
 
 
 def compose(stories: Mapping[int, Story]) -> str:
