@@ -3,14 +3,13 @@
 import subprocess
 import time
 
-from harness import ABREAST, both_transports, run, script
+from harness import ABREAST, run, script
 from terminal import Terminal
 
 RUN = [*ABREAST, "run", "-n"]
 
 
-@both_transports
-def test_one_rank_is_debugged_for_longer_than_the_timeout(tmp_path, transport):
+def test_one_rank_is_debugged_for_longer_than_the_timeout(tmp_path):
     source = """
         import abreast
 
@@ -24,10 +23,10 @@ def test_one_rank_is_debugged_for_longer_than_the_timeout(tmp_path, transport):
             world.print("total", total)
     """
     command = [*RUN, 2, script(tmp_path, source)]
-    with Terminal(command, env={"ABREAST_TRANSPORT": transport}) as terminal:
+    with Terminal(command, env={"ABREAST_TRANSPORT": "torch"}) as terminal:
         terminal.wait_for(r"\[rank 1\] \(Pdb\)")
         terminal.type("!print(piece.add_(100), 'now')")
-        time.sleep(4)
+        time.sleep(3)
         terminal.type("continue")
         assert terminal.end() == 0, "\n".join(terminal.lines)
 

@@ -63,6 +63,21 @@ def test_under_abreast_run_one_bar_stays_below_what_the_ranks_print(tmp_path):
     assert "\x1b" not in log
 
 
+def test_a_bar_of_the_users_own_leaves_nothing_in_other_lines(tmp_path):
+    source = """
+        import os, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+        if os.environ["RANK"] == "1":
+            print("waiting", os.getpid(), end="\\r")
+            signal.sigwait([signal.SIGUSR2])
+            os.write(2, b"short\\n")
+    """
+    with Terminal([*ABREAST, "run", "-n", 2, script(tmp_path, source)]) as terminal:
+        os.kill(int(terminal.wait_for(r"waiting (\d+)")[1]), signal.SIGUSR2)
+        assert terminal.end() == 0
+    assert terminal.lines == ["short"]
+
+
 def test_ranks_that_share_a_terminal_as_under_torchrun_keep_their_lines_whole():
     def main(name):
         world = abreast.init()

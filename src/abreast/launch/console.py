@@ -36,15 +36,20 @@ class Console:
         self._prompt: str | None = None
         """The one on the screen."""
         self._typed = bytearray()
+        self._drawing: object = None
+        """The writer that has a bar of its own on the last line, as tqdm does."""
 
     @contextmanager
-    def writing(self, target: TextIO, ends_line: bool) -> Iterator[None]:
+    def writing(self, writer: object, target: TextIO, ends_line: bool) -> Iterator[None]:
         """Keep the bar and the prompt out of the way of what the block writes to `target`."""
         if target is not self._screen and not is_terminal(target):
             yield
             return
         self._withdraw_prompt()
         self._make_way()
+        if self._drawing not in (None, writer) and isinstance(self.bar, TerminalBar):
+            self._print(ERASE)
+        self._drawing = None if ends_line else writer
         yield
         if ends_line and not self._questions:
             self._come_back()

@@ -39,7 +39,7 @@ class Relay:
         if self._log is not None:
             with suppress(OSError):
                 self._log.write(lines)
-        with self._console.writing(self._target, ends_line=lines.endswith(b"\n")):
+        with self._console.writing(self, self._target, ends_line=lines.endswith(b"\n")):
             self._show(lines)
 
     def _show(self, lines: bytes) -> None:
