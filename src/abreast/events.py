@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec
+from typing import Generic, ParamSpec
 
+from abreast.answers import Notes
 from abreast.scope import Loop
 
 _Arguments = ParamSpec("_Arguments")
@@ -44,7 +45,7 @@ class Events:
         self.piece_ended: Event[[Loop]] = Event()
         self.loop_closing: Event[[Loop]] = Event()
         """This rank is through. Now is the time to add to `loop.note`."""
-        self.loop_ended: Event[[Loop, list[dict[str, Any]]]] = Event()
+        self.loop_ended: Event[[Loop, Notes]] = Event()
         """All ranks are through, and these are their notes."""
         self.loop_left: Event[[Loop]] = Event()
         """A rank left the loop early, so it comes to nothing. Put back what it changed."""

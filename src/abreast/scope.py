@@ -47,6 +47,8 @@ class Loop:
     """Whether an error has already told the user what is wrong with this loop."""
     note: dict[str, Any] = field(default_factory=dict)
     """What this rank tells the others when the loop ends, by topic."""
+    count: float = 0.0
+    """The sum of this rank's `count=`. It is not in the note, which is best equal on all."""
 
 
 class Scope:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import abreast
 from abreast import settings
-from abreast.comm import connection
+from abreast.comm import carriers, connection
 from abreast.launch import link
 from harness import both_transports, failure, launch
 
@@ -180,7 +180,7 @@ def test_each_of_four_ranks_takes_its_share_of_the_cores(pinned, cpus, quota, wo
             mock.patch("os.sched_getaffinity", lambda _: set(range(first, first + cpus))),
             mock.patch("abreast.cluster.cores.cpu_quota", lambda: quota),
             mock.patch.object(connection, "cpu_quota", lambda: quota),
-            mock.patch.object(connection, "SharedMemory", wraps=connection.SharedMemory) as made,
+            mock.patch.object(carriers, "SharedMemory", wraps=carriers.SharedMemory) as made,
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")

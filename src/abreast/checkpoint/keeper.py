@@ -116,7 +116,7 @@ class Keeper:
                 due=tuple(number for number, saver in enumerate(ranked) if saver._is_due()),
                 failure=next(filter(None, failures), None),
             )
-        heard = self.channel.gather(_NEXT_BATCH, own if any(own) else None)
+        heard = self.channel.survey(_NEXT_BATCH, own if any(own) else None).values()
         if not any(heard):
             return
         news = [_News() if theirs is None else theirs for theirs in heard]

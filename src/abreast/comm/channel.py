@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
-import hmac
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any, Protocol, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from abreast.answers import Answers, Notes
 from abreast.comm import codec, fingerprint
+from abreast.comm.accelerator import Accelerator
 from abreast.comm.fingerprint import CALLER, CLOSING, Account, Call, Disagreement
-from abreast.comm.transport import Combiner, Op, Transport, copy_scaled, fold
-from abreast.comm.transport.distributed import LinkBroke, all_reduce
+from abreast.comm.lane import Lane
+from abreast.comm.seal import Seal
+from abreast.comm.transport import Combiner, Op, Run, Transport, copy_scaled, fold
+from abreast.comm.transport.distributed import LinkBroke
 from abreast.comm.watch.pulse import Pulse
-from abreast.errors import ConfigError, RankFailed, call_site, name_ranks
+from abreast.errors import ConfigError, call_site, name_ranks
 from abreast.events import Event
 from abreast.scope import Scope
 
 _Result = TypeVar("_Result")
 
 _ALONE = range(1)
-_ACCOUNTS = Call("the comparison of calls")
-_SIGNATURE_BYTES = 32
-_ACCELERATOR_BUCKET_BYTES = 25 * 2**20
+_ON_DEVICE = Call("a collective on the device")
+
+
+class Overlap(Protocol):
+    """Starts sums on the lane as a backward pass goes, so at different moments on each rank."""
+
+    started: int
+
+    def catch_up(self, started: int) -> None:
+        """Start sums, ready or not, until there are this many."""
 
 
 class _Unsendable(str):
@@ -34,8 +44,8 @@ class _Unsendable(str):
 class Channel:
     """A world of one has no transport, and its calls come straight back.
 
-    `accelerated` says that torch's default group reduces tensors on `device`. Otherwise they
-    are staged through the host.
+    Without an `accelerator`, tensors on `device` are staged through the host. Without a `lane`,
+    there is nothing to gain from summing gradients in the background.
     """
 
     def __init__(
@@ -48,19 +58,20 @@ class Channel:
         transport: Transport | None = None,
         pulse: Pulse | None = None,
         secret: bytes = b"",
-        accelerated: bool = False,
+        lane: Lane | None = None,
+        accelerator: Accelerator | None = None,
     ) -> None:
         self.scope, self.device, self.pulse = scope, device, pulse or Pulse()
         self._rank, self._size, self._everyone = rank, size, range(size)
         self._transport: Any = transport
-        self._secret = None if transport is None or transport.is_private else secret
-        self._accelerated = accelerated
+        self._seal = Seal(None if transport is None or transport.is_private else secret)
+        self.lane, self._accelerator = lane, accelerator
+        self.overlap: Overlap | None = None
         self.round_began: Event[[int, Call | None]] = Event()
         """This rank enters the round of this number. With no call, it goes on with the last."""
         self.round_ended: Event[[int]] = Event()
-        self.bucket_bytes = (
-            transport.bucket_bytes if transport and not accelerated else _ACCELERATOR_BUCKET_BYTES
-        )
+        carrier = accelerator or transport
+        self.bucket_bytes = carrier.bucket_bytes if carrier else 0
 
     @property
     def rank(self) -> int:
@@ -112,14 +123,16 @@ class Channel:
         if len(company) == 1 and not (users and self._size == 1 and not self.scope.alone):
             return [value]
         try:
-            payload = b"" if value is None else codec.encode(value)
+            payload = self._seal.close(value)
         except Exception as error:
             value = _Unsendable(f"{type(error).__name__}: {error}")
-            payload = codec.encode(value)
+            payload = self._seal.close(value)
         values = {self.rank: value}
         if len(company) > 1:
-            payloads = self._round(call, self._transport.exchange, self._sign(payload), dst)[1]
-            values = {r: value if r == self._rank else self._open(payloads[r]) for r in company}
+            payloads = self._round(call, self._transport.exchange, payload, dst)[1]
+            values = {
+                r: value if r == self._rank else self._seal.open(payloads[r]) for r in company
+            }
         for rank, sent in values.items():
             if isinstance(sent, _Unsendable):
                 raise ConfigError(
@@ -127,6 +140,14 @@ class Channel:
                     f"because it cannot be pickled ({sent})."
                 )
         return list(values.values()) if dst in (None, self.rank) else []
+
+    def survey(self, call: Call, value: Any = None, amount: float = 0.0) -> Answers[Any]:
+        """Like `gather`, for what is asked at every step: ranks that agree add no work."""
+        if len(self.company()) == 1:
+            return Answers([((self.rank,), value)], amount)
+        payload = self._seal.close(value)
+        runs = self._round(call, self._transport.survey, payload, amount)
+        return self._read(runs, CALLER, payload, value)
 
     def reduce(
         self,
@@ -158,7 +179,12 @@ class Channel:
             fold(parts, op, parts[0])
             target.copy_(parts[0])
         else:
-            reduce = self._transport.reduce if source.is_cpu else self._reduce_on_device
+            reduce = self._transport.reduce if source.is_cpu else self._reduce_staged
+            if self._accelerator and self._accelerator.carries(source.device):
+                reduce, call = (
+                    self._reduce_on_device,
+                    call or (_ON_DEVICE if self.overlap else None),
+                )
             stamps = self._round(
                 call, reduce, source, target, op, scale, wants_gradient=wants_gradient
             )
@@ -179,26 +205,52 @@ class Channel:
 
         They are contiguous, and all ranks pass the same shapes and dtypes.
         """
-        for sender, tensors in enumerate(parts if self.size > 1 else ()):
-            for tensor in tensors:
-                row = tensor.view(-1).view(torch.uint8)
-                self.reduce(call, row if sender == self.rank else row.zero_(), row, "max")
+        tensors = [tensor for theirs in parts for tensor in theirs]
+        if self.size == 1 or not tensors:
+            return
+        if call is not None:
+            self._round(call, self._transport.survey, b"", 0.0)
+        accelerator = self._accelerator
+        if accelerator and all(accelerator.carries(tensor.device) for tensor in tensors):
+            self._round(None, lambda _: accelerator.spread(parts))
+        elif all(tensor.is_cpu for tensor in tensors):
+            self._round(None, lambda _: self._transport.spread(parts))
+        else:
+            staged = [[tensor.detach().cpu() for tensor in theirs] for theirs in parts]
+            self.spread(None, staged)
+            for tensor, copy in zip(tensors, chain(*staged), strict=True):
+                tensor.detach().copy_(copy)
 
-    def close_loop(self, call: Call, note: dict[str, Any]) -> list[dict[str, Any]]:
+    def finish_lane(self) -> None:
+        """Wait for the sums that were started on the lane."""
+        lane = self.lane
+        assert lane is not None
+        self._round(None, lambda _: lane.finish())
+
+    def close_loop(self, call: Call, note: dict[str, Any], amount: float = 0.0) -> Notes:
         """Wait for all ranks at the end of a loop, and return their notes.
 
         Until then this rank looks on at the calls that the others make inside the loop. That
         spares a process group for every set of ranks that may come to share a forward pass.
         """
         if self.size == 1:
-            return [note]
-        payload = self._sign(codec.encode(note))
+            return Answers([(_ALONE, note)], amount)
+        payload = self._seal.close(note)
         while True:
-            stamps, payloads = self._round(
-                call, self._transport.exchange, payload, None, role=CLOSING
-            )
-            if all(map(fingerprint.is_closing, stamps)):
-                return [note if r == self._rank else self._open(p) for r, p in enumerate(payloads)]
+            runs = self._round(call, self._transport.survey, payload, amount, role=CLOSING)
+            if all(fingerprint.role(run.stamp) == CLOSING for run in runs):
+                return self._read(runs, CLOSING, payload, note)
+
+    def _read(self, runs: list[Run], role: int, own: bytes, value: Any) -> Answers[Any]:
+        """Return what the ranks in `role` said. This rank's payload, `own`, stands for `value`."""
+        groups, total, end = [], 0.0, 0
+        for length, stamp, payload, amount in runs:
+            end += length
+            if fingerprint.role(stamp) == role:
+                theirs = value if payload == own else self._seal.open(payload)
+                groups.append((self._transport.order[end - length : end], theirs))
+                total += amount
+        return Answers(groups, total)
 
     def _round(
         self,
@@ -235,38 +287,26 @@ class Channel:
         return result
 
     def _compare(self, own: Account) -> dict[int, Account]:
-        stamp = fingerprint.pack_stamp(0, fingerprint.digest(_ACCOUNTS), 0, 0, self._size, 0, False)
-        _, payloads = self._transport.exchange(stamp, self._sign(codec.encode(own)), None)
-        return {r: own if r == self._rank else self._open(p) for r, p in enumerate(payloads)}
+        stamp = fingerprint.neutral(self._size)
+        _, payloads = self._transport.exchange(stamp, self._seal.close(own), None)
+        return {r: own if r == self._rank else self._seal.open(p) for r, p in enumerate(payloads)}
+
+    def _reduce_staged(
+        self, stamp: bytes | None, source: Tensor, target: Tensor, op: Op, scale: float
+    ) -> Any:
+        staged = source.cpu()
+        stamps = self._transport.reduce(stamp, staged, staged, op, scale)
+        target.copy_(staged)
+        return stamps
 
     def _reduce_on_device(
         self, stamp: bytes | None, source: Tensor, target: Tensor, op: Op, scale: float
     ) -> Any:
-        if not self._accelerated or source.device != self.device:
-            staged = source.cpu()
-            stamps = self._transport.reduce(stamp, staged, staged, op, scale)
-            target.copy_(staged)
-            return stamps
+        assert self._accelerator is not None
         # Stamps stay on the host, so checking them never waits for the device.
-        stamps = [] if stamp is None else self._transport.exchange(stamp, b"", None)[0]
-        copy_scaled(source, scale, target)
-        all_reduce(target, op, dist.all_reduce)
-        return stamps
-
-    def _sign(self, payload: bytes) -> bytes:
-        if self._secret is None or not payload:
-            return payload
-        return payload + hmac.digest(self._secret, payload, "sha256")
-
-    def _open(self, payload: bytes) -> Any:
-        """Unpickle only what a holder of the run's secret wrote: unpickling can run any code."""
-        if not payload:
-            return None
-        if self._secret is not None:
-            expected = hmac.digest(self._secret, memoryview(payload)[:-_SIGNATURE_BYTES], "sha256")
-            if not hmac.compare_digest(expected, payload[-_SIGNATURE_BYTES:]):
-                raise RankFailed(
-                    f"a message at {call_site()} was not signed with this run's secret, and was "
-                    "not read. Is ABREAST_SECRET the same on every rank?"
-                )
-        return codec.decode(payload)
+        started = b"%d" % (self.overlap.started if self.overlap else 0)
+        runs = [] if stamp is None else self._transport.survey(stamp, started, 0.0)
+        if self.overlap:  # The backend needs its work in one order on all ranks.
+            self.overlap.catch_up(max(int(run.payload) for run in runs))
+        self._accelerator.reduce(source, target, op, scale)
+        return [run.stamp for run in runs]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import mmap
 import os
 import secrets
 import socket
@@ -18,17 +17,16 @@ import torch.distributed as dist
 from abreast.cluster.cores import affinity, cpu_quota
 from abreast.cluster.detect import detect
 from abreast.cluster.placement import Placement
+from abreast.comm.accelerator import Accelerator
+from abreast.comm.carriers import Carriers
 from abreast.comm.channel import Channel
 from abreast.comm.device import backend_for, choose_device, identify
 from abreast.comm.fingerprint import Call
 from abreast.comm.meeting import Meeting, listen_for
-from abreast.comm.transport import Transport, barrier, segment
-from abreast.comm.transport.distributed import Gloo
-from abreast.comm.transport.shared import Layout, SharedMemory
 from abreast.comm.watch.diagnosis import Sighting, StackTap, see_from_outside
 from abreast.comm.watch.pulse import Pulse
 from abreast.comm.watch.watchdog import Watchdog
-from abreast.errors import ConfigError, RankFailed, rank_table, warn
+from abreast.errors import ConfigError, RankFailed, group_ranks, rank_table, warn
 from abreast.launch import link
 from abreast.scope import Scope
 
@@ -71,7 +69,7 @@ class Connection:
         self.watchdog: Watchdog | None = None
         self.transport = "torch" if transport == "torch" else "shm"
         self._owns_group = False
-        self._gloo: Gloo | None = None
+        self._carriers: Carriers | None = None
         if self.size == 1:
             self.channel = Channel(Scope(), choose_device(device, 0))
             return
@@ -93,9 +91,12 @@ class Connection:
         atexit.register(self._close)
         link.tell("joined")
 
+        self._carriers = Carriers(meeting, pulse, self._hosts(), spin=self.cores >= 1)
         with pulse.waiting_in(_INIT):
-            carrier = self._share_memory(meeting, pulse) or self._use_gloo(meeting, pulse)
-            accelerated = self._start_default_group(meeting, device, backend, adopted)
+            carrier = self._carriers.main()
+            is_native = self._start_default_group(meeting, device, backend, adopted)
+            accelerator = Accelerator(device) if is_native else None
+            lane = accelerator or self._carriers.lane()
         self.transport = carrier.name
         self.channel = Channel(
             Scope(),
@@ -105,7 +106,8 @@ class Connection:
             transport=carrier,
             pulse=pulse,
             secret=secret,
-            accelerated=accelerated,
+            lane=lane,
+            accelerator=accelerator,
         )
 
     def _card(self, transport: str) -> _Card:
@@ -165,22 +167,14 @@ class Connection:
             )
             raise RankFailed(message, 0) from None
 
-    def _share_memory(self, meeting: Meeting, pulse: Pulse) -> Transport | None:
+    def _hosts(self) -> list[list[int]]:
+        """Return the ranks that should share memory."""
         wanted = {card.transport for card in self._cards}
-        one_host = len({card.host for card in self._cards}) == 1
-        if "torch" in wanted or not (one_host or "shm" in wanted):
-            return None
-        memory = _map_arena(meeting)
-        if memory is None:
-            return None
-        spin = self.cores >= 1
-        return SharedMemory(memory, self.rank, self.size, spin, pulse.keep_waiting)
-
-    def _use_gloo(self, meeting: Meeting, pulse: Pulse) -> Transport:
-        store = dist.PrefixStore("transport", meeting.store)
-        patience = timedelta(seconds=meeting.patience)
-        self._gloo = Gloo(store, self.rank, self.size, patience, pulse.keep_waiting)
-        return self._gloo
+        if "torch" in wanted:
+            return [[rank] for rank in range(self.size)]
+        if "shm" in wanted:  # Containers on one machine may have names of their own.
+            return [list(range(self.size))]
+        return list(group_ranks(dict(enumerate(card.host for card in self._cards))).values())
 
     def _start_default_group(
         self, meeting: Meeting, device: torch.device, backend: str | None, adopted: bool
@@ -212,8 +206,8 @@ class Connection:
             with suppress(Exception):
                 self.channel.scope.settle()
         self.watchdog.close()
-        if self._gloo is not None:
-            self._gloo.close()
+        if self._carriers is not None:
+            self._carriers.close()
         if healthy and self._owns_group and dist.is_initialized():
             dist.destroy_process_group()
 
@@ -230,25 +224,3 @@ def _share_of_cores(cpus: list[int], quota: float | None, others: list[_Card]) -
     if quota is None:
         return share
     return min(share, quota / (1 + sum(card.quota == quota for card in others)))
-
-
-def _map_arena(meeting: Meeting) -> mmap.mmap | None:
-    """Return the same memory on every rank, or None on every rank after one warning."""
-    created, memory, problem = None, None, None
-    try:
-        if meeting.rank == 0:
-            created = segment.Segment(Layout(meeting.size).size)
-            barrier.prepare(segment.attach(created.address), meeting.size)
-    except OSError as error:
-        problem = str(error)
-    address = meeting.gather(created.address if created and not problem else None)[0]
-    try:
-        memory = address and segment.attach(segment.Address(*address))
-    except OSError as error:
-        problem = f"rank {meeting.rank} cannot map rank 0's: {error}"
-    problems = list(filter(None, meeting.gather(problem)))
-    if created:
-        created.withdraw()
-    if problems and meeting.rank == 0:
-        warn(f"shared memory cannot be used ({problems[0]}). Using gloo, which is slower.")
-    return None if problems else memory

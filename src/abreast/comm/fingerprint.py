@@ -1,21 +1,21 @@
 """Notice that ranks are in different calls, before any of them uses the data.
 
-Each call has a stamp of a few bytes that travels with its first round. All ranks see all
-stamps, so all reach the same verdict without another message.
+Each call has a stamp of a few bytes that travels with its first round. All ranks see every
+stamp that differs, so all reach the same verdict without another message.
 """
 
 from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 from abreast.errors import OutOfStep, rank_table
 
 # Number, digest, batches done, forward pass, ranks that take part, role, wants a gradient.
-_STAMP = struct.Struct("<Q8sQIHB?")
+_STAMP = struct.Struct("<Q8sQIIB?")
 STAMP_BYTES = _STAMP.size
 _ROLE = STAMP_BYTES - 2
 CALLER, CLOSING = 0, 1
@@ -58,21 +58,31 @@ def digest(call: Call) -> bytes:
     return hashlib.blake2b(repr(call).encode(errors="replace"), digest_size=8).digest()
 
 
-def check(stamps: Sequence[bytes]) -> None:
-    """Raise `Disagreement` unless these stamps belong to one call.
+def check(stamps: Iterable[tuple[bytes, int]]) -> None:
+    """Raise `Disagreement` unless these stamps, each with its count of ranks, belong to one call.
 
     Ranks with no piece of a forward pass already stand at the end of the loop while the others
     make calls within it. That is in order as long as all who hold a piece do make the call.
     """
-    callers = [stamp[:-1] for stamp in stamps if stamp[_ROLE] == CALLER]
-    callers = callers or [stamp[:-1] for stamp in stamps]
-    expected = _STAMP.unpack(callers[0] + b"\0")[4]
-    if callers != [callers[0]] * expected:
+    everyone = list(stamps)
+    callers = [(stamp, n) for stamp, n in everyone if stamp[_ROLE] == CALLER] or everyone
+    first = callers[0][0]
+    is_complete = sum(n for _, n in callers) == _STAMP.unpack(first)[4]
+    if not (is_complete and all(is_alike(stamp, first) for stamp, _ in callers)):
         raise Disagreement
 
 
-def is_closing(stamp: bytes) -> bool:
-    return stamp[_ROLE] == CLOSING
+def neutral(ranks: int) -> bytes:
+    """Return a stamp for a round among `ranks` ranks that cannot disagree about it."""
+    return pack_stamp(0, bytes(8), 0, 0, ranks, CALLER, False)
+
+
+def is_alike(stamp: bytes, other: bytes) -> bool:
+    return stamp[:-1] == other[:-1]
+
+
+def role(stamp: bytes) -> int:
+    return stamp[_ROLE]
 
 
 def wants_gradient(stamp: bytes) -> bool:

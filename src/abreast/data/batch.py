@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from abreast.answers import Notes
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
 from abreast.data.source import Dealt
@@ -142,8 +143,8 @@ class Batch:
         try:
             self._events.loop_closing.emit(loop)
             loop.note["effect"] = loop.has_effect
-            notes = self._channel.close_loop(_END, loop.note)
-            if not any("left" in note for note in notes):
+            notes = self._channel.close_loop(_END, loop.note, loop.count)
+            if not notes.about("left"):
                 self._events.loop_ended.emit(loop, notes)
                 self._loops += 1
                 self._on_done()
@@ -182,9 +183,9 @@ def _raise(error: Exception) -> None:
     raise error
 
 
-def _refuse_a_loss(notes: list[dict[str, Any]]) -> None:
-    if any(note["effect"] for note in notes):
-        left = {rank: note["left"] for rank, note in enumerate(notes) if "left" in note}
+def _refuse_a_loss(notes: Notes) -> None:
+    if any(notes.about("effect").values()):
+        left = notes.about("left").by_rank()
         raise ConfigError(
             f"{name_ranks(left)} left `for ... in batch` early, near {next(iter(left.values()))}, "
             "after a backward pass. Gradients are combined when that loop ends, so this batch's "

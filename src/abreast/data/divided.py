@@ -71,9 +71,8 @@ class DividedSource:
             taken = stream.take(self._accumulate)
             sized = [(x, whole_number("size(item)", self._size(x), least=0)) for x in taken]
             items = [(item, size) for item, size in sized if size]
-            reports = self._channel.gather(
-                _NEXT, (bool(taken), [size for _, size in items], stream.bookmark())
-            )
+            report = bool(taken), [size for _, size in items], stream.bookmark()
+            reports = self._channel.survey(_NEXT, report).by_rank().values()
             alive, sizes, bookmarks = zip(*reports, strict=True)
             if not any(alive):
                 return

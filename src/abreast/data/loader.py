@@ -162,7 +162,7 @@ class Loader:
         with closing(source.read(cursor.place, dealer)) as batches:
             for dealt in batches:
                 if source.may_differ:
-                    channel.exchange(same_order(_NAME, dealt.digest))
+                    channel.survey(same_order(_NAME, dealt.digest))
                 self._events.batch_due.emit(self)
                 step = cursor.step
                 batch = Batch(
@@ -185,7 +185,7 @@ class Loader:
                     return
                 self._events.batch_wanted.emit(self)
         if source.may_differ:
-            channel.exchange(same_order(_NAME, None))
+            channel.survey(same_order(_NAME, None))
         if self._steps is not None and cursor is first and not first.place.position:
             raise ConfigError(
                 f"the loader cannot reach steps={self._steps}, because epoch {self.epoch} has no "
@@ -221,7 +221,7 @@ class Loader:
             "step": cursor.step,
         }
         advice = _SAME_ORDER if identity["order"] == "stream" else _SAME_LOADER
-        self._channel.exchange(Call(name, tuple((k, str(v)) for k, v in facts.items()), advice))
+        self._channel.survey(Call(name, tuple((k, str(v)) for k, v in facts.items()), advice))
 
     def _warn_of_idle_ranks(self) -> None:
         size, micro, ranks = self._source.batch_size, self._micro_batch_size, self._channel.size

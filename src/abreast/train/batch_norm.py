@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from abreast.answers import Notes
 from abreast.comm.channel import Channel
 from abreast.scope import Loop
 from abreast.torch_private import BatchNorm
@@ -145,9 +146,9 @@ class BatchNorms:
         if observed or values:
             note["batch norm"] = observed, values
 
-    def apply(self, notes: list[dict[str, Any]]) -> None:
+    def apply(self, notes: Notes) -> None:
         self.forget()
-        reports = [note["batch norm"] for note in notes if "batch norm" in note]
+        reports = notes.about("batch norm").by_rank().values()
         for observed, _ in reports:
             # Ranks hold contiguous runs, so this is the order of the micro-batches.
             for number, (observations, momenta) in observed.items():

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from abreast.answers import Notes
 from abreast.comm.channel import Channel
 from abreast.comm.codec import flat, is_plain
 from abreast.comm.fingerprint import Call
@@ -75,15 +76,15 @@ class Buffers:
             if changed:
                 loop.note["buffers"] = changed
 
-    def apply(self, loop: Loop, notes: list[dict[str, Any]]) -> None:
-        changed = sorted({key for note in notes for key in note.get("buffers", ())})
+    def apply(self, loop: Loop, notes: Notes) -> None:
+        changed = sorted({key for keys in notes.about("buffers").values() for key in keys})
         if not changed:
             return
         if loop.micro_batch_size:
             self._object(self._prefixes[changed[0][0]] + changed[0][1])
         channel, now = self._channel, dict(self._all())
         own = [now.get(key) for key in changed] if channel.rank == loop.leader else None
-        values = channel.gather(_COPY, own)[loop.leader]
+        values = channel.survey(_COPY, own).by_rank()[loop.leader]
         if channel.rank != loop.leader:
             for (number, name), value in zip(changed, values, strict=True):
                 _set(self._modules[number], name, value)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from abreast.answers import Answers
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
 from abreast.errors import OutOfStep, call_site, rank_table
@@ -20,13 +21,15 @@ Gradients = dict[int, Tensor]
 _EXCHANGE = Call("the exchange of gradients")
 
 
-class Holdings(NamedTuple):
-    """Which gradients a rank has. Plain tuples travel faster, so `tuple()` this to send it."""
+Holdings = tuple[tuple[int, ...], tuple[int, ...], int]
+"""The dense gradients that a rank has, the sparse ones, and a hash of the dense ones' layout."""
+
+
+class Union(NamedTuple):
+    """The numbers that are dense on some rank, and those that are sparse on all that have them."""
 
     dense: tuple[int, ...]
     sparse: tuple[int, ...]
-    layout: int
-    """A hash of their sizes, which no rank may have changed by itself."""
 
 
 def holdings(parameters: Mapping[int, Tensor], parts: Sequence[Gradients]) -> Holdings:
@@ -34,7 +37,24 @@ def holdings(parameters: Mapping[int, Tensor], parts: Sequence[Gradients]) -> Ho
     sparse = {number for part in parts for number in part} - dense
     ordered = sorted(dense)
     layout = hash(tuple([(parameters[n].nbytes, parameters[n].is_contiguous()) for n in ordered]))
-    return Holdings(tuple(ordered), tuple(sorted(sparse)), layout)
+    return tuple(ordered), tuple(sorted(sparse)), layout
+
+
+def union(holdings: Answers[Holdings]) -> Union:
+    """Return what the ranks have between them. No rank may have changed a layout by itself."""
+    held = set(holdings.values())
+    if len(held) == 1:
+        return Union(*held.pop()[:2])
+    if len({(dense, layout) for dense, _, layout in held}) > len({dense for dense, _, _ in held}):
+        layouts = {r: f"layout {h[2] & 0xFFFF:04x}" for r, h in holdings.by_rank().items()}
+        raise OutOfStep(
+            f"the ranks' gradients at {call_site()} have different sizes or layouts.\n\n"
+            f"{rank_table(layouts)}\n\n"
+            "Change a replicated model's dtype or memory format on all ranks or on none."
+        )
+    dense = {number for theirs, _, _ in held for number in theirs}
+    sparse = {number for _, theirs, _ in held for number in theirs} - dense
+    return Union(tuple(sorted(dense)), tuple(sorted(sparse)))
 
 
 def add_gradients(left: Gradients, right: Gradients) -> Gradients:
@@ -65,7 +85,7 @@ def widen(gradient: Tensor) -> Tensor:
 
 
 class Exchange:
-    """Each method is a collective that uses up its input. `held` lists every rank's holdings."""
+    """Each method is a collective that uses up its input."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._buckets = channel, Buckets(channel)
@@ -74,13 +94,13 @@ class Exchange:
         self,
         parameters: Mapping[int, Tensor],
         own: Gradients,
-        held: Sequence[Holdings],
+        held: Union,
         scale: float,
     ) -> Gradients:
         """Return the sum over ranks of `scale` times `own`."""
         if self._channel.size == 1:
             return own if scale == 1 else {n: gradient.mul_(scale) for n, gradient in own.items()}
-        dense, sparse = _union(held)
+        dense, sparse = held
         result = {number: _dense(parameters[number], own.get(number)) for number in dense}
         self._buckets.reduce(parameters, result, scale)
         if sparse:
@@ -95,13 +115,13 @@ class Exchange:
         self,
         parameters: Mapping[int, Tensor],
         own: Gradients,
-        held: Sequence[Holdings],
+        held: Union,
         scale: float,
     ) -> Gradients:
         """Like `weighted_sum` for scales that add up to 1, but equal gradients keep every bit."""
         if self._channel.size == 1:
             return self.weighted_sum(parameters, own, held, scale)
-        dense, _ = _union(held)
+        dense = held.dense
         own |= {number: _dense(parameters[number], own.get(number)) for number in dense}
         base = {number: own[number].clone() for number in dense}
         self._buckets.reduce(parameters, base, op="max")
@@ -113,7 +133,7 @@ class Exchange:
         self,
         parameters: Mapping[int, Tensor],
         own: Sequence[Gradients],
-        held: Sequence[Holdings],
+        held: Union,
         spans: Sequence[Sequence[Span]],
         scale: float,
     ) -> Gradients:
@@ -133,7 +153,7 @@ class Exchange:
         def whole(part: Gradients) -> Gradients:
             return {n: widen(_dense(parameters[n], part.get(n))).contiguous() for n in dense}
 
-        dense, sparse = _union(held)
+        dense, sparse = held
         parts = [whole(part) for part in own]
         total = parts[0] if parts else whole({})
         self._buckets.combine(parts, tuple(map(len, spans)), total, add_up)
@@ -143,20 +163,6 @@ class Exchange:
             sums = fold(zip(everyones, parts, strict=True), add_gradients)
             total |= {number: _scaled(gradient, scale) for number, gradient in sums.items()}
         return {number: _like(parameters[number], gradient) for number, gradient in total.items()}
-
-
-def _union(held: Sequence[Holdings]) -> tuple[Sequence[int], Sequence[int]]:
-    """Return the numbers that are dense on some rank, and those that are sparse on all."""
-    if all(theirs == held[0] for theirs in held):
-        return held[0].dense, held[0].sparse
-    if len({(theirs.dense, theirs.layout) for theirs in held}) > len({h.dense for h in held}):
-        table = rank_table({r: f"layout {h.layout & 0xFFFF:04x}" for r, h in enumerate(held)})
-        raise OutOfStep(
-            f"the ranks' gradients at {call_site()} have different sizes or layouts.\n\n{table}\n\n"
-            "Change a replicated model's dtype or memory format on all ranks or on none."
-        )
-    dense = {number for theirs in held for number in theirs.dense}
-    return sorted(dense), sorted({number for theirs in held for number in theirs.sparse} - dense)
 
 
 def _dense(parameter: Tensor, gradient: Tensor | None) -> Tensor:

@@ -8,15 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
+from abreast.answers import Notes
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
 from abreast.events import Event
 from abreast.torch_private import after_backward, backward_pass_id
 from abreast.train.accumulation import Accumulation, own_gradients
-from abreast.train.exchange import Exchange, Holdings, holdings
+from abreast.train.exchange import Exchange, holdings, union
 from abreast.train.health import Health
 from abreast.train.parameters import Parameters
-from abreast.train.weighting import Tally, mixed_weightings, run_backward, total_count, unit_for
+from abreast.train.weighting import Tally, is_counted, mixed_weightings, run_backward, unit_for
 
 _END = Call("the end of a backward pass")
 
@@ -37,7 +38,7 @@ class FlatGradient:
         self._exchange, self._health = exchange, health
         self._bitwise = bitwise
         self.closing: Event[[dict[str, Any]]] = Event()
-        self.ended: Event[[list[dict[str, Any]]]] = Event()
+        self.ended: Event[[Notes]] = Event()
         """Like a loop's events of the same names."""
         self._deferring = self._driving = False
         self._awaited_pass = -1
@@ -135,18 +136,18 @@ class FlatGradient:
         channel.enter(_END.name)
         parameters = counted.parameters if counted else self._parameters.alive()
         own = counted.take() if counted else own_gradients(parameters, touched & parameters.keys())
-        note: dict[str, Any] = {"gradient": (tuple(holdings(parameters, [own])), tally.report())}
+        note: dict[str, Any] = {"held": holdings(parameters, [own]), "weighting": tally.report()}
         self._health.examine(note, [own], None)
         self.closing.emit(note)
-        notes = channel.gather(_END, note)
+        notes = channel.survey(_END, note, tally.count or 0.0)
         self._health.judge(notes, f"backward pass {self._averages}")
         self._averages += 1
 
-        held = [Holdings(*theirs["gradient"][0]) for theirs in notes]
-        total = total_count(theirs["gradient"][1] for theirs in notes)
+        held = union(notes.about("held"))
+        total = is_counted(notes.about("weighting").values()) and notes.total
         if counted is None:
             # Where only other ranks added to a gradient, this one still brings what it had.
-            missed = {n for theirs in held for n in theirs.dense + theirs.sparse} - own.keys()
+            missed = {*held.dense, *held.sparse} - own.keys()
             own |= own_gradients(parameters, missed)
         scale = counted.unit / (total or 1) if counted else 1 / channel.size
         steady = self._bitwise and counted is None

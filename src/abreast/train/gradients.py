@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from abreast.answers import Notes
 from abreast.comm.channel import Channel
 from abreast.comm.reductions import as_count
 from abreast.errors import ConfigError, call_site
@@ -78,7 +79,7 @@ class Gradients:
             self._channel, loop, self._parameters, self._exchange, self._health, self._bitwise
         )
 
-    def _end(self, loop: Loop, notes: list[dict[str, Any]]) -> None:
+    def _end(self, loop: Loop, notes: Notes) -> None:
         self._current.combine(notes)
         self._looped = None
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast.answers import Answers, Notes
 from abreast.comm.channel import Channel
 from abreast.comm.codec import flat, is_plain
 from abreast.errors import OutOfStep, call_site, name_ranks, rank_table, warn
@@ -59,12 +60,12 @@ class Health:
             if self._exchanges % _CHECK_EVERY == 0:
                 note["checksums"] = self._checksums(loop)
 
-    def judge(self, notes: Sequence[Mapping[str, Any]], moment: str) -> None:
-        found = {r: note["not finite"] for r, note in enumerate(notes) if "not finite" in note}
-        if found:
-            self._warn(found, moment)
-        if all("checksums" in note for note in notes):
-            _compare([note["checksums"] for note in notes], moment)
+    def judge(self, notes: Notes, moment: str) -> None:
+        if found := notes.about("not finite"):
+            self._warn(found.by_rank(), moment)
+        checksums = notes.about("checksums")
+        if len(checksums.groups) == len(notes.groups) > 1:
+            _compare(checksums, moment)
 
     def _warn(self, found: dict[int, tuple[int, list[Any], list[Any]]], moment: str) -> None:
         self._has_warned |= not self._channel.scope.alone
@@ -146,11 +147,12 @@ def _checksum(tensor: Tensor) -> int:
     return int(data[:whole].view(torch.int64).sum() + data[whole:].sum())
 
 
-def _compare(checksums: Sequence[Mapping[tuple[str, int, str], int]], moment: str) -> None:
-    for key in checksums[0]:
+def _compare(checksums: Answers[Any], moment: str) -> None:
+    for key in checksums.values()[0]:
         # A model that the user has dropped may not have been collected on every rank yet.
-        values = {rank: theirs[key] for rank, theirs in enumerate(checksums) if key in theirs}
-        if len(set(values.values())) > 1:
+        answers = checksums.about(key)
+        if len(set(answers.values())) > 1:
+            values = answers.by_rank()
             kind, _, name = key
             table = rank_table({r: f"checksum {value % 2**64:08x}" for r, value in values.items()})
             advice = _DRIFT_ADVICE if kind == "parameter" else _STATISTICS_ADVICE

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast.answers import Notes
 from abreast.comm.channel import Channel
 from abreast.errors import call_site
 from abreast.scope import Loop
 from abreast.train.accumulation import Accumulation
-from abreast.train.exchange import Exchange, Gradients, Holdings, add_gradients, holdings, widen
+from abreast.train.exchange import Exchange, Gradients, add_gradients, holdings, union, widen
 from abreast.train.health import Health
 from abreast.train.parameters import Parameters
 from abreast.train.tree import Span, Tree
-from abreast.train.weighting import Tally, mixed_weightings, run_backward, total_count, unit_for
+from abreast.train.weighting import Tally, is_counted, mixed_weightings, run_backward, unit_for
 
 
 class LoopGradient:
@@ -105,30 +106,29 @@ class LoopGradient:
         subtrees = self._tree.subtrees if self._tree else []
         last = self._accumulation.take()
         self._parts = [part for _, part in subtrees] if self._tree else [last]
-        self._loop.note["gradient"] = (
-            tuple(holdings(self._accumulation.parameters, self._parts)),
-            self._tally.report(),
-            [tuple(span) for span, _ in subtrees],
-            self._counts if self._tree else None,
-        )
-        self._health.examine(self._loop.note, self._parts, self._loop)
+        note, self._loop.count = self._loop.note, self._tally.count or 0.0
+        note["held"] = holdings(self._accumulation.parameters, self._parts)
+        note["weighting"] = self._tally.report()
+        if self._tree:
+            note["tree"] = [tuple(span) for span, _ in subtrees], self._counts
+        self._health.examine(note, self._parts, self._loop)
 
-    def combine(self, notes: list[dict[str, Any]]) -> None:
+    def combine(self, notes: Notes) -> None:
         loop, accumulation = self._loop, self._accumulation
-        held, tallies, spans, counts = zip(*[note["gradient"] for note in notes], strict=True)
         self._health.judge(notes, f"step {loop.step}")
-        total = total_count(tallies)
-        everyones = [Holdings(*theirs) for theirs in held]
+        total = is_counted(notes.about("weighting").values()) and notes.total
+        held = union(notes.about("held"))
         parameters, parts, result = accumulation.parameters, self._parts, {}
-        if self._tree is None and any(theirs.dense or theirs.sparse for theirs in everyones):
+        if self._tree is None and any(held):
             scale = accumulation.unit / (total or 1) if parts[0] else 0.0
-            result = self._exchange.weighted_sum(parameters, parts[0], everyones, scale)
-        elif any(theirs.dense or theirs.sparse for theirs in everyones):
+            result = self._exchange.weighted_sum(parameters, parts[0], held, scale)
+        elif any(held):
+            spans, counts = zip(*notes.about("tree").by_rank().values(), strict=True)
             # Counts need not be whole numbers, so they too are added in micro-batch order.
             total = total and sum(count for theirs in counts for count in theirs)
             scale = (loop.micro_batch_size or 1) / (total or loop.size)
             trees = [[Span(*span) for span in theirs] for theirs in spans]
-            result = self._exchange.ordered_sum(parameters, parts, everyones, trees, scale)
+            result = self._exchange.ordered_sum(parameters, parts, held, trees, scale)
         accumulation.finish(result)
 
     def give_up(self) -> None:

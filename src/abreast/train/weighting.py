@@ -37,17 +37,16 @@ class Tally:
         """The sum of all `count=`, or None if there was none."""
         self.has_other = False
 
-    def report(self) -> tuple[float | None, bool]:
-        return self.count, self.has_other
+    def report(self) -> tuple[bool, bool]:
+        return self.count is not None, self.has_other
 
 
-def total_count(reports: Iterable[Sequence[Any]]) -> float | None:
-    """Return the sum of the counts in all ranks' reports, or None if `count=` was not used."""
-    counts, others = zip(*reports, strict=True)
-    counted = [count for count in counts if count is not None]
-    if counted and any(others):
+def is_counted(reports: Iterable[Sequence[bool]]) -> bool:
+    """Say whether `count=` was used, given all ranks' reports."""
+    counted, others = map(any, zip(*reports, strict=True))
+    if counted and others:
         raise mixed_weightings()
-    return sum(counted) if counted else None
+    return counted
 
 
 def unit_for(channel: Channel, count: float, current: float | None) -> float:
@@ -57,8 +56,7 @@ def unit_for(channel: Channel, count: float, current: float | None) -> float:
     """
     if channel.scope.crossed and len(channel.company()) > 1:
         # Even with a count of 0, this rank's samples take part in the others' losses.
-        counts = channel.gather(_COUNTS, count)
-        return float(sum(counts) / len(counts))
+        return channel.survey(_COUNTS, amount=count).total / len(channel.company())
     return count if not count or current is None or count > _LARGEST_SCALE * current else current
 
 

@@ -1,12 +1,15 @@
-"""The three things that a transport does for CPU memory. Everything else is built on them."""
+"""The few things that a transport does for CPU memory. Everything else is built on them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from abreast.comm.fingerprint import is_alike
 
 Op = Literal["sum", "min", "max"]
 Combiner = Callable[[list[Tensor]], object]
@@ -15,6 +18,7 @@ Combiner = Callable[[list[Tensor]], object]
 POLL_SECONDS = 0.05
 """A transport that has to wait calls its `keep_waiting` this often, which raises to end it."""
 
+_AMOUNT = struct.Struct("<d")
 _COMBINE: dict[Op, Callable[..., Tensor]] = {
     "sum": torch.add,
     "min": torch.minimum,
@@ -22,13 +26,26 @@ _COMBINE: dict[Op, Callable[..., Tensor]] = {
 }
 
 
+class Run(NamedTuple):
+    """Ranks that are neighbours in a transport's `order`, and that sent the same."""
+
+    length: int
+    stamp: bytes
+    payload: bytes
+    amount: float
+    """The sum of theirs."""
+
+
 class Transport(Protocol):
     """Calls with a stamp raise `Disagreement` on all ranks if the stamps do not fit.
 
-    That holds even when one rank is in `exchange` and another in `reduce`.
+    That holds even when the ranks are in different methods. Stamps come back at least once each.
     """
 
     name: str
+    rank: int
+    order: Sequence[int]
+    """All ranks, from 0, with those that are near each other side by side."""
     is_private: bool
     """Whether only this user's processes can write to it."""
     bucket_bytes: int
@@ -37,10 +54,24 @@ class Transport(Protocol):
     def exchange(
         self, stamp: bytes, payload: bytes | memoryview, dst: int | None
     ) -> tuple[list[bytes], list[bytes]]:
-        """Return every rank's stamp and payload. Payloads may differ in length.
+        """Return the stamps, and every rank's payload. Payloads may differ in length.
 
         A rank's own payload comes back empty, as all do on ranks other than `dst`.
         """
+
+    def survey(self, stamp: bytes, payload: bytes, amount: float) -> list[Run]:
+        """Return what all ranks sent, in `order`. What comes with another stamp may be left out."""
+        own = _AMOUNT.pack(amount) + payload
+        stamps, sent = self.exchange(stamp, own, None)
+        sent[self.rank] = own
+        if sent.count(own) == stamps.count(stamp) == len(sent):
+            return [Run(len(sent), stamp, payload, amount * len(sent))]
+        return join(
+            Run(1, theirs, data[_AMOUNT.size :], _AMOUNT.unpack_from(data)[0])
+            if is_alike(theirs, stamp)
+            else Run(1, theirs, b"", 0.0)
+            for theirs, data in zip(stamps, sent, strict=True)
+        )
 
     def reduce(
         self, stamp: bytes | None, source: Tensor, target: Tensor, op: Op, scale: float
@@ -59,6 +90,23 @@ class Transport(Protocol):
         Rank r brings `counts[r]` rows of `target`'s length, and `target` may be one of them. The
         ranks have agreed on this call before.
         """
+
+    def spread(self, parts: Sequence[Sequence[Tensor]]) -> None:
+        """Copy, for each rank r, its tensors `parts[r]` into the same tensors on all the others.
+
+        They are contiguous, and the ranks have agreed on this call before.
+        """
+
+
+def join(runs: Iterable[Run]) -> list[Run]:
+    """Make one run of neighbours that sent the same."""
+    joined: list[Run] = []
+    for run in runs:
+        if joined and joined[-1][1:3] == run[1:3]:
+            last = joined.pop()
+            run = Run(last.length + run.length, run.stamp, run.payload, last.amount + run.amount)
+        joined.append(run)
+    return joined
 
 
 def fold(parts: Sequence[Tensor], op: Op, out: Tensor) -> None:

@@ -7,6 +7,7 @@ side is written again, every rank has passed the barrier that follows its readin
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import struct
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from abreast.comm.fingerprint import STAMP_BYTES, check
-from abreast.comm.transport import Combiner, Op, copy_scaled, fold
+from abreast.comm.transport import Combiner, Op, Transport, copy_scaled, fold
 from abreast.comm.transport.barrier import BYTES_PER_RANK, Barrier
 from abreast.order.plan import share
 
@@ -41,15 +42,16 @@ class Layout:
         self.size = start + 2 * ranks * self.slot_bytes
 
 
-class SharedMemory:
+class SharedMemory(Transport):
     name = "shm"
     is_private = True
 
     def __init__(
         self, memory: mmap.mmap, rank: int, size: int, spin: bool, keep_waiting: Callable[[], None]
     ) -> None:
-        self._memory, self._rank, self._size = memory, rank, size
-        self._layout = Layout(size)
+        self._memory, self.rank, self._size = memory, rank, size
+        self.order, self._layout = range(size), Layout(size)
+        self._base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self.bucket_bytes = self._layout.slot_bytes
         self._meet = Barrier(memory, rank, size, spin, keep_waiting).wait
         self._side = 0
@@ -65,8 +67,8 @@ class SharedMemory:
         self._put(data[:step])
         stamps, lengths = self._first_round(stamp, len(data))
         longest = max(lengths)
-        lengths[self._rank] = 0
-        if dst is not None and dst != self._rank:
+        lengths[self.rank] = 0
+        if dst is not None and dst != self.rank:
             lengths = [0] * self._size
         parts = [
             [memory[start : start + min(length, step)]]
@@ -107,12 +109,26 @@ class SharedMemory:
             self._meet()
             out.copy_(result)
 
+    def spread(self, parts: Sequence[Sequence[Tensor]]) -> None:
+        sizes = tuple([tuple([tensor.nbytes for tensor in tensors]) for tensors in parts])
+        for moves in _plan_spread(sizes, self._layout.slot_bytes):
+            self._side ^= 1
+            slots = self._layout.slots[self._side]
+            for number, start, offset, length in moves[self.rank]:
+                own = parts[self.rank][number].data_ptr() + start
+                ctypes.memmove(self._base + slots[self.rank] + offset, own, length)
+            self._meet()
+            for sender, theirs in enumerate(moves):
+                for number, start, offset, length in theirs if sender != self.rank else ():
+                    own = parts[sender][number].data_ptr() + start
+                    ctypes.memmove(own, self._base + slots[sender] + offset, length)
+
     def _reduce_round(
         self, stamp: bytes | None, source: Tensor, target: Tensor, op: Op, scale: float
     ) -> list[bytes]:
         self._side = side = self._side ^ 1
         slots = self._slots(side, source.dtype, source.shape)
-        copy_scaled(source, scale, slots[self._rank])
+        copy_scaled(source, scale, slots[self.rank])
         if stamp is None:
             stamps: list[bytes] = []
             self._meet()
@@ -131,19 +147,19 @@ class SharedMemory:
 
     def _put(self, data: memoryview) -> None:
         self._side ^= 1
-        start = self._layout.slots[self._side][self._rank]
+        start = self._layout.slots[self._side][self.rank]
         self._memory[start : start + len(data)] = data
 
     def _first_round(self, stamp: bytes, length: int) -> tuple[list[bytes], list[int]]:
         start = self._layout.headers[self._side]
-        own = start + self._rank * _HEADER.size
+        own = start + self.rank * _HEADER.size
         self._memory[own : own + _HEADER.size] = header = _HEADER.pack(stamp, length)
         self._meet()
         headers = self._memory[start : start + self._size * _HEADER.size]
         if headers == header * self._size:
             return [stamp] * self._size, [length] * self._size
         stamps, lengths = map(list, zip(*_HEADER.iter_unpack(headers), strict=True))
-        check(stamps)
+        check((stamp, 1) for stamp in stamps)
         return stamps, lengths
 
     def _make_slots(self, side: int, dtype: torch.dtype, shape: torch.Size) -> list[Tensor]:
@@ -157,7 +173,7 @@ class SharedMemory:
             return [slot[: shape.numel()].view(shape) for slot in slots]
 
     def _make_slices(self, side: int, dtype: torch.dtype, shape: torch.Size) -> list[Tensor]:
-        own = share(shape.numel(), rank=self._rank, ranks=self._size)
+        own = share(shape.numel(), rank=self.rank, ranks=self._size)
         with torch.inference_mode(False):
             return [slot.view(-1)[own.start : own.stop] for slot in self._slots(side, dtype, shape)]
 
@@ -165,13 +181,34 @@ class SharedMemory:
         self, side: int, dtype: torch.dtype, length: int, counts: tuple[int, ...]
     ) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Return this rank's rows, its slice of all ranks' rows, and the first row of all."""
-        own = share(length, rank=self._rank, ranks=self._size)
+        own = share(length, rank=self.rank, ranks=self._size)
         with torch.inference_mode(False):
             slots = self._slots(side, dtype, torch.Size([max(counts), length]))
             rows = [list(slot[:count]) for slot, count in zip(slots, counts, strict=True)]
             everyones = [row for theirs in rows for row in theirs]
-            return rows[self._rank], [row[own.start : own.stop] for row in everyones], everyones[0]
+            return rows[self.rank], [row[own.start : own.stop] for row in everyones], everyones[0]
 
 
 def _split(row: Tensor, step: int) -> Sequence[Tensor]:
     return row.split(step) if len(row) > step else (row,)
+
+
+_Move = tuple[int, int, int, int]
+"""Which of a rank's tensors, from which byte of it, to which byte of the slot, and how many."""
+
+
+@lru_cache(maxsize=16)
+def _plan_spread(sizes: tuple[tuple[int, ...], ...], slot_bytes: int) -> list[list[list[_Move]]]:
+    """Return, for each round and each rank, the moves that fill its slot."""
+    rounds = -(-max(map(sum, sizes)) // slot_bytes)
+    plan: list[list[list[_Move]]] = [[[] for _ in sizes] for _ in range(rounds)]
+    for rank, theirs in enumerate(sizes):
+        position = 0
+        for number, size in enumerate(theirs):
+            start = 0
+            while start < size:
+                turn, offset = divmod(position, slot_bytes)
+                length = min(size - start, slot_bytes - offset)
+                plan[turn][rank].append((number, start, offset, length))
+                start, position = start + length, position + length
+    return plan

@@ -1,0 +1,96 @@
+"""Sums over all ranks that go on in the background, while a backward pass does."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from abreast.comm.transport import POLL_SECONDS, Transport
+from abreast.comm.watch.pulse import Pulse
+
+_SECONDS_TO_DRAIN = 1.0
+
+
+class Lane(Protocol):
+    """Every rank must start sums of the same sizes and dtypes, in the same order."""
+
+    bucket_bytes: int
+
+    def carries(self, device: torch.device) -> bool:
+        """Say whether it can sum tensors on `device`."""
+
+    def start(self, row: Tensor) -> None:
+        """Begin to replace `row` by its sum over ranks. Leave it alone until `finish`."""
+
+    def finish(self) -> None:
+        """Return when all that was started can be used."""
+
+
+class _Closed(Exception):
+    """Ends a sum that nobody will ask for."""
+
+
+class HostLane(Lane):
+    """A thread with a transport of its own, so its rounds never pair up with the main thread's.
+
+    `connect` makes that transport, given what it should call while it waits.
+    """
+
+    bucket_bytes = 8 * 2**20
+
+    def __init__(self, connect: Callable[[Callable[[], None]], Transport], pulse: Pulse) -> None:
+        self._pulse = pulse
+        self._is_closed = False
+        self._transport = connect(self._keep_waiting)
+        self._rows: SimpleQueue[Tensor | None] = SimpleQueue()
+        self._done = threading.Semaphore(0)
+        self._started: list[tuple[Tensor, Tensor]] = []
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._serve, name="abreast lane", daemon=True)
+        self._thread.start()
+
+    def carries(self, device: torch.device) -> bool:
+        return True
+
+    def start(self, row: Tensor) -> None:
+        staged = row.cpu()
+        self._started.append((row, staged))
+        self._rows.put(staged)
+
+    def finish(self) -> None:
+        while self._started:
+            while not self._done.acquire(timeout=POLL_SECONDS):
+                self._pulse.keep_waiting()
+            row, staged = self._started.pop(0)
+            if self._error is not None:
+                raise self._error
+            if staged is not row:
+                row.copy_(staged)
+
+    def close(self) -> None:
+        """End the thread: one that is still inside torch as Python shuts down aborts it."""
+        self._rows.put(None)
+        self._thread.join(0 if self._pulse.verdict else _SECONDS_TO_DRAIN)
+        self._is_closed = True
+        self._thread.join(_SECONDS_TO_DRAIN)
+
+    def _serve(self) -> None:
+        while (row := self._rows.get()) is not None:
+            try:
+                if self._error is None:
+                    with torch.inference_mode(row.is_inference()):
+                        self._transport.reduce(None, row, row, "sum", 1.0)
+                    self._pulse.work += 1
+            except Exception as error:
+                self._error = error
+            del row
+            self._done.release()
+
+    def _keep_waiting(self) -> None:
+        if self._is_closed:
+            raise _Closed
