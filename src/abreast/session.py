@@ -78,6 +78,7 @@ def init(
     elif user_threads(os.environ) is None:
         events.workers_wanted.listen(_Threads(connection.cores).make_room)
     _process.world = World(connection, events, seed=common, bitwise=bool(bitwise))
+    _let_commands_watch(connection, events, bool(bitwise))
     return _process.world
 
 
@@ -101,6 +102,14 @@ def connect(
 def connected() -> Connection | None:
     """Return this process's connection if it has one. It never makes one."""
     return _process.connection
+
+
+def _let_commands_watch(connection: Connection, events: Events, bitwise: bool) -> None:
+    # Taken out of the environment, since a program that this one starts is no part of the run.
+    if orders := os.environ.pop(settings.CHECK, None):
+        from abreast.insight.check.probe import Probe
+
+        Probe(connection.channel, events, orders, bitwise)
 
 
 def _refuse_conflicts(

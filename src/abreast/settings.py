@@ -8,6 +8,11 @@ from typing import Any
 
 from abreast.errors import ConfigError
 
+# The commands set these for their ranks.
+CHECK = "ABREAST_CHECK"
+CHECKPOINT_SANDBOX = "ABREAST_CHECKPOINT_SANDBOX"
+TRACE = "ABREAST_TRACE"
+
 DEFAULT_TIMEOUT = 1800.0
 _TRANSPORTS = ("auto", "shm", "torch")
 _UNITS = {"s": 1, "m": 60, "h": 3600}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import hashlib
 import os
 import signal
 import sys
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
@@ -48,6 +50,8 @@ class Keeper:
     def open(self, directory: str | os.PathLike[str]) -> Path:
         """On rank 0, claim a directory, and return the one path by which it is known."""
         path = Path(os.path.realpath(os.path.expanduser(directory)))
+        if sandbox := os.environ.get(settings.CHECKPOINT_SANDBOX):
+            path = Path(sandbox, hashlib.sha256(bytes(path)).hexdigest()[:16])
         if path not in self._writers:
             self._writers[path] = Writer(path)
             atexit.unregister(self._at_exit)
@@ -59,8 +63,15 @@ class Keeper:
     def writer(self, directory: Path) -> Writer:
         return self._writers[directory]
 
-    def saving(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._preemption is None else self._preemption.put_off()
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Announce a pause for a checkpoint, and let nothing cut it short."""
+        self._events.saving_began.emit()
+        try:
+            with nullcontext() if self._preemption is None else self._preemption.put_off():
+                yield
+        finally:
+            self._events.saving_ended.emit()
 
     def enlist(self, saver: Checkpointer) -> None:
         """Let `saver` save by itself, in place of an earlier one of the same things."""
