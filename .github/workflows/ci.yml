@@ -1,0 +1,42 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  ci:
+    name: Python ${{ matrix.python }}, torch ${{ matrix.torch }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        include: # The two ends of the supported range.
+          - { python: "3.10", torch: "2.9.1" }
+          - { python: "3.11", torch: "2.13.0" }
+    env:
+      TORCH: ${{ matrix.torch }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+          cache: pip
+          cache-dependency-path: pyproject.toml
+      - name: Install torch for the CPU, without gigabytes of CUDA libraries
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install "torch==$TORCH" --index-url https://download.pytorch.org/whl/cpu
+      - run: bash .ci/run
