@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from abreast.train.replicas import Replicas
 from abreast.uncompiled import uncompiled
 
 _Value = TypeVar("_Value")
+_Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 _Arguments = ParamSpec("_Arguments")
 
 
@@ -273,6 +274,17 @@ class World:
     def no_sync(self) -> AbstractContextManager[None]:
         """Outside the loop, defer the averaging of gradients to the next backward pass."""
         return self._replicas.gradients.flat.deferred()
+
+    def shard_optimizer(
+        self, optimizer: _Optimizer, *, by: Literal["element", "parameter"] | None = None
+    ) -> _Optimizer:
+        """Keep 1/N of an optimizer's state and work on each rank, and return the same object.
+
+        Its results keep their bits. `step` and `state_dict` become collectives. For one that is
+        not torch's, `by` says what a weight's update depends on: that weight, or its tensor.
+        """
+        self._replicas.sharding.add(optimizer, by)
+        return optimizer
 
     # Evaluation
 

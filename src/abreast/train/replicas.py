@@ -16,6 +16,7 @@ from abreast.train.gradients import Gradients
 from abreast.train.health import Health
 from abreast.train.heap import keep_freed_memory
 from abreast.train.parameters import Parameters
+from abreast.train.sharding.optimizer import Sharding
 from abreast.train.stepping import StepGuard
 
 
@@ -28,6 +29,7 @@ class Replicas:
         self._health = Health(channel, self._parameters, norms.statistics)
         self.gradients = Gradients(channel, events, self._parameters, self._health, bitwise)
         self._guard = StepGuard(channel.scope, events, self._parameters, self.gradients.flat)
+        self.sharding = Sharding(channel, events, self._parameters)
         if bitwise and channel.device.type == "cpu":
             keep_freed_memory()
 

@@ -1,0 +1,268 @@
+"""Make an optimizer step only this rank's share of the weights, through its hooks.
+
+A hook may replace the arguments of `step`, and `self` is among them. So the step runs on a
+*stand-in*, a shallow copy whose groups hold only this rank's weights, and then the ranks exchange
+what they have updated. The optimizer's own groups are never touched, whatever the step raises.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import chain
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.optim import Optimizer
+
+from abreast.comm.channel import Channel
+from abreast.comm.fingerprint import Call
+from abreast.errors import ConfigError, call_site
+from abreast.events import Events
+from abreast.train.parameters import Parameters
+from abreast.train.sharding.kinds import NAME, By, choose_grain, known_grain
+from abreast.train.sharding.ledger import Ledger
+from abreast.train.sharding.share import Share
+from abreast.train.sharding.state import Parts, join
+from abreast.uncompiled import uncompiled
+
+_STEP, _SAVE, _LOAD = (f"optimizer.{name}()" for name in ("step", "state_dict", "load_state_dict"))
+_COMPARE_SETTINGS_EVERY = 50
+_ALIKE = """\
+Each rank updates a share of the weights for all. So every rank must build, load and adjust its
+optimizer alike, and set or clear the same gradients."""
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Sharding:
+    """What a World's sharded optimizers have in common."""
+
+    def __init__(self, channel: Channel, events: Events, parameters: Parameters) -> None:
+        self.channel, self.parameters = channel, parameters
+        self.is_saving = False
+        """A checkpoint is being taken, for which only rank 0 needs the whole state."""
+        self._sharded: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        events.saving_began.listen(lambda: setattr(self, "is_saving", True))
+        events.saving_ended.listen(lambda: setattr(self, "is_saving", False))
+
+    def add(self, optimizer: Any, by: By | None) -> None:
+        self.channel.enter(NAME)
+        by = choose_grain(optimizer, by)
+        sizes = [sum(p.numel() for p in group["params"]) for group in optimizer.param_groups]
+        facts = ("optimizer", f"{type(optimizer).__name__} by {by}"), ("weights", str(sizes))
+        self.channel.exchange(Call(NAME, facts, _ALIKE))
+        if optimizer not in self._sharded and not self.channel.scope.alone:
+            self._sharded.add(optimizer)
+            _Hooks(self, optimizer, by)
+
+
+class _Hooks:
+    """The optimizer keeps them alive. They keep no reference to it, so it is freed as usual."""
+
+    def __init__(self, sharding: Sharding, optimizer: Optimizer, by: By) -> None:
+        self._sharding, self._channel, self._by = sharding, sharding.channel, by
+        self._is_known = known_grain(optimizer) is not None
+        self._ledger = Ledger(self._channel, sharding.parameters, by)
+        self._loading = self._ledger
+        self._steps = self._loads = 0
+        self._due: list[Share] = []
+        """The parameters that the step under way moves."""
+        self._pieces: list[tuple[Tensor, Tensor]] = []
+        """The views that take the place of some of them, each with its parameter."""
+        self._stand_in: Callable[[], Optimizer | None] = lambda: None
+
+        optimizer.state = Parts(dict, optimizer.state)
+        self._ledger.adopt({p: p for p in _parameters_of(optimizer)}, optimizer.state)
+        optimizer.register_step_pre_hook(self._before_step)
+        # The user's hooks must find all weights updated, also those that were there before.
+        handle: Any = optimizer.register_step_post_hook(self._after_step)
+        handle.hooks_dict_ref().move_to_end(handle.id, last=False)
+        optimizer.register_state_dict_post_hook(self._make_whole, prepend=True)
+        optimizer.register_load_state_dict_pre_hook(self._before_load)
+        optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True)
+
+    # A step
+
+    @uncompiled
+    def _before_step(
+        self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> _Arguments | None:
+        if optimizer is self._stand_in():  # A subclass calls `super().step()`.
+            return None
+        self._enter(_STEP)
+        stand_in = object.__new__(type(optimizer))
+        vars(stand_in).update(vars(optimizer))
+        self._stand_in = weakref.ref(stand_in)
+        rest, keywords = list(arguments[1:]), dict(keywords)
+        by_position = bool(rest) and (rest[0] is None or callable(rest[0]))
+        closure = rest[0] if by_position else keywords.get("closure")
+
+        def prepare() -> Any:
+            loss = None if closure is None else closure()
+            self._narrow(stand_in, optimizer)
+            return loss
+
+        # torch's optimizers call their closure first. That is after all hooks, which may still
+        # change gradients or settings. Others may never call it.
+        replacement: Callable[[], Any] | None = prepare
+        if not self._is_known:
+            with torch.enable_grad():
+                loss = prepare()
+            replacement = closure and (lambda: loss)
+        if by_position:
+            rest[0] = replacement
+        elif replacement is not None:
+            keywords["closure"] = replacement
+        return (stand_in, *rest), keywords
+
+    @uncompiled
+    def _narrow(self, stand_in: Optimizer, optimizer: Optimizer) -> None:
+        """Give `stand_in` this rank's part of each parameter that has a gradient, and its state."""
+        groups = optimizer.param_groups
+        due = [[p for p in group["params"] if p.grad is not None] for group in groups]
+        if not self._ledger.is_ready_for(chain(*due)):
+            self._ledger.admit(chain(*due), optimizer.state, self._call(_STEP, []))
+
+        state = defaultdict(dict, optimizer.state)
+        vars(stand_in).update(vars(optimizer), state=state, param_groups=[])
+        self._due, self._pieces = [], []
+        for group, parameters in zip(groups, due, strict=True):
+            self._due += (shares := self._ledger.shares_of(parameters))
+            own, copy = [], self._may_write_to_gradients(optimizer, group)
+            for share in shares:
+                if share.own is None:
+                    continue
+                weights = parameter = share.parameter
+                if share.is_cut or copy:
+                    assert parameter.grad is not None
+                    weights = share.piece(parameter.grad, copy=copy)
+                    self._pieces.append((weights, parameter))
+                    if parameter in state:
+                        state[weights] = state.pop(parameter)
+                own.append(weights)
+            stand_in.param_groups.append({**group, "params": own})
+
+    @uncompiled
+    def _after_step(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: Any) -> None:
+        stand_in = arguments[0]
+        if optimizer is stand_in:
+            return
+        for piece, parameter in self._pieces:
+            piece.grad = None
+            if piece in stand_in.state:
+                stand_in.state[parameter] = stand_in.state.pop(piece)
+        optimizer.state.update(stand_in.state)
+        if not self._is_known:
+            _keep_changes(stand_in, optimizer)
+        settings = () if self._steps % _COMPARE_SETTINGS_EVERY else _settings(optimizer)
+        self._steps += 1
+        self._share_weights(self._call(_STEP, self._due, *settings))
+
+    def _share_weights(self, call: Call) -> None:
+        rows: list[list[Tensor]] = [[] for _ in range(self._channel.size)]
+        copies = []
+        for share in self._due:
+            for rank, row in share.rows:
+                rows[rank].append(row)
+            if share.has_gaps:
+                weights = share.parameter.detach()
+                copies.append((weights, copy := weights.contiguous()))
+                rows[share.cuts[0].rank].append(copy)
+        if any(rows):
+            self._channel.spread(call, rows)
+        else:
+            self._channel.exchange(call)
+        for weights, copy in copies:
+            weights.copy_(copy)
+        increment_version([share.parameter for share in self._due])
+
+    def _may_write_to_gradients(self, optimizer: Optimizer, group: dict[str, Any]) -> bool:
+        """Some kernels work in `.grad`, which must stay equal on all ranks. They get a copy."""
+        if not self._is_known:
+            return self._by == "element"
+        is_unscaling = getattr(optimizer, "grad_scale", None) is not None
+        return is_unscaling or (self._by == "element" and bool(group.get("nesterov")))
+
+    # Its state
+
+    def _make_whole(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        self._enter(_SAVE)
+        numbered = _numbered(optimizer, saved)
+        divided = {n: share for n, p in numbered.items() if (share := self._ledger.get(p))}
+        shares = list(divided.values())
+        is_wanted = self._channel.rank == 0 or not self._sharding.is_saving
+        states = {key: state for key, state in saved["state"].items() if key not in divided}
+        wholes = join(self._channel, self._call(_SAVE, shares), shares, optimizer.state)
+        for number, whole in zip(divided, wholes, strict=True):
+            if whole and is_wanted:  # On the host, since the device may have no room for it.
+                states[number] = {key: _on_host(value) for key, value in whole.items()}
+        saved["state"] = {n: states[n] for n in numbered if n in states} | states
+
+    def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        """Leave only this rank's part in `saved`, before torch copies it to the device."""
+        self._refuse_alone(_LOAD)
+        self._loading = Ledger(self._channel, self._sharding.parameters, self._by)
+        saved["state"] = dict(saved["state"])
+        self._loading.adopt(_numbered(optimizer, saved), saved["state"])
+
+    def _after_load(self, optimizer: Optimizer) -> None:
+        self._ledger = self._loading
+        self._loads += 1
+        optimizer.state = Parts(dict, optimizer.state)
+
+    # Mistakes
+
+    def _call(self, name: str, shares: list[Share], *facts: tuple[str, str]) -> Call:
+        loads = ("calls of load_state_dict", str(self._loads))
+        return Call(name, (loads, *facts, *[share.fact for share in shares]), _ALIKE)
+
+    def _enter(self, name: str) -> None:
+        self._refuse_alone(name)
+        self._channel.enter(name)
+
+    def _refuse_alone(self, name: str) -> None:
+        if self._channel.scope.alone:
+            raise ConfigError(
+                f"{name} at {call_site()} is inside world.on_main or world.map, but this optimizer "
+                "is sharded, so it takes all ranks. Call it on every rank, outside:\n\n"
+                "    state = optimizer.state_dict()\n"
+                '    world.on_main(torch.save, state, "optimizer.pt")'
+            )
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def _numbered(optimizer: Optimizer, saved: dict[str, Any]) -> dict[int, Tensor]:
+    """Return the parameters under the numbers that a state dict has for them."""
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    return dict(zip(numbers, _parameters_of(optimizer), strict=False))  # torch refuses a misfit.
+
+
+def _on_host(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _keep_changes(stand_in: Optimizer, optimizer: Optimizer) -> None:
+    """Take over what a step has noted in attributes or groups, such as a count of steps."""
+    for theirs, group in zip(stand_in.param_groups, optimizer.param_groups, strict=True):
+        group.update(theirs, params=group["params"])
+    vars(optimizer).update(
+        vars(stand_in), state=optimizer.state, param_groups=optimizer.param_groups
+    )
+
+
+def _settings(optimizer: Optimizer) -> Iterable[tuple[str, str]]:
+    """Ranks with different rates cannot drift apart here, so nothing else would show it."""
+    for number, group in enumerate(optimizer.param_groups):
+        for key, value in sorted(group.items(), key=lambda item: str(item[0])):
+            if isinstance(value, Tensor) and value.numel() == 1:
+                value = value.item()
+            if all(isinstance(v, Real) for v in (value if isinstance(value, tuple) else [value])):
+                yield f"{key} of group {number}", str(value)
