@@ -62,12 +62,12 @@ def train(plan):
             strike("worker", index // 12)
             return torch.ones(2)
 
-    def gather(meeting, value, original=Meeting.gather, rounds=itertools.count(1)):  # noqa: B008
+    def ask(meeting, value, answer, original=Meeting.ask, rounds=itertools.count(1)):  # noqa: B008
         strike("start-up", next(rounds))
-        return original(meeting, value)
+        return original(meeting, value, answer)
 
     strike("start-up", 0)
-    with mock.patch.object(Meeting, "gather", gather):
+    with mock.patch.object(Meeting, "ask", ask):
         world, model, optimizer = faulty.prepare(faulty.TIMEOUT if plan.fault in STALLS else None)
 
     large = torch.ones(2**19)

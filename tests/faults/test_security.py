@@ -95,14 +95,14 @@ def test_what_another_user_writes_to_the_store_is_not_believed():
     def work():
         write = Meeting._write
 
-        def let_another_answer(meeting, key, value):
+        def let_another_answer(meeting, values):
             def forge():
                 store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
                 meeting._secret = b"a guess"
                 meeting.store = dist.PrefixStore(
                     meeting._prefix, dist.PrefixStore("abreast", store)
                 )
-                write(meeting, key, value)
+                write(meeting, values)
 
             assert as_another_user(forge) is None
 

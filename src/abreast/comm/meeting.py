@@ -6,10 +6,9 @@ import hmac
 import json
 import os
 import secrets
-import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -17,6 +16,8 @@ from typing import Any
 import torch.distributed as dist
 
 from abreast.cluster.placement import Placement
+from abreast.comm.sockets import allow_sockets, is_listening, listen_for_store
+from abreast.comm.sockets import listen_for as listen_for
 from abreast.comm.watch import TICK
 from abreast.comm.watch.watchdog import give_up, report_after, say
 from abreast.errors import ConfigError, RankFailed, Stalled, call_site, name_ranks
@@ -24,14 +25,16 @@ from abreast.launch import link
 
 # Processes start seconds apart even when all is well.
 _LEAST_PATIENCE = 10.0
-_POLL_SECONDS = 0.005
+_SHORTEST_PAUSE = 0.003
 _SECONDS_FOR_THE_STORE = 2.0
+_ERRORS = {error.__name__: error for error in (ConfigError, Stalled)}
 
 
 class Meeting:
     """Returns once rank 0 knows of this rank. `store` then holds this run's keys alone.
 
-    Whoever reaches the store can write to it, so what `gather` carries is signed with `secret`.
+    In each round every rank writes one value and reads one answer, however many ranks there are.
+    Whoever reaches the store can write to it, so both are signed with `secret`.
     """
 
     def __init__(
@@ -43,8 +46,11 @@ class Meeting:
         self.rank, self.size = placement.rank, placement.size
         self.patience = max(timeout, _LEAST_PATIENCE)
         self._where = f" at {placement.address}:{placement.port}" if placement.address else ""
-        self._rounds = 0
+        # One on each host, since any host may be the only one that has started.
+        self._speaks = self.rank == 1 or not placement.local_rank
+        self._rounds = self._welcomed = 0
         self._unanswered = 0.0
+        allow_sockets(self.size)
         with self._blaming_rank_0():
             self._shared = dist.PrefixStore("abreast", adopted or self._open_store(placement))
             # torchrun's store outlives a failed attempt, and its count of restarts differs
@@ -57,86 +63,137 @@ class Meeting:
                     "the launcher started them? Leave it unset, or give each its own."
                 )
 
-    def gather(self, value: Any) -> list[Any]:
-        """Return every rank's `value`, by way of JSON."""
+    def ask(self, value: Any, answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
+        """Return this rank's entry of `answer(every rank's value)`, by way of JSON.
+
+        Rank 0 alone calls `answer`. A `ConfigError` of that is raised on every rank.
+        """
         self._rounds += 1
-        key = f"round/{self._rounds}"
         with self._blaming_rank_0():
             if self.rank == 0:
-                return self._collect(key, value)
-            self._write(f"{key}/{self.rank}", value)
+                return self._chair(value, answer)
+            self._write({self._key("value", self.rank): value})
+            key = self._key("answer", self.rank)
             # Rank 0 knows who is missing, and says so sooner.
-            self._wait(lambda: [] if self.store.check([key]) else [0], slack=self.patience)
-            answer: list[Any] | str = self._read(key)
-        if isinstance(answer, str):
-            raise Stalled(answer)
-        return answer
+            self._wait(lambda: None if self.store.check([key]) else 0, slack=self.patience)
+            ((error, reply),) = self._read([key])
+        if error:
+            raise _ERRORS[error](reply)
+        return reply
 
-    def _collect(self, key: str, own: Any) -> list[Any]:
-        values = {0: own}
-        answered: set[bytes] = set()
+    def first(self, value: Any) -> Any:
+        """Return the value of the lowest rank that has one, or None."""
+        return self.ask(value, lambda values: [next(filter(None, values), None)] * self.size)
 
-        def missing() -> list[int]:
-            for rank in range(self.size):
-                if rank not in values and self.store.check([f"{key}/{rank}"]):
-                    values[rank] = self._read(f"{key}/{rank}")
-                # Also for a rank that is here: a second process that claims it must learn so.
-                if self._rounds == 1 and self._shared.check([f"hello/{rank}"]):
-                    for token in set(self._shared.get(f"hello/{rank}").split()) - answered:
-                        self._shared.set(f"reply/{token.decode(errors='replace')}", self._prefix)
-                        answered.add(token)
-            return [rank for rank in range(self.size) if rank not in values]
+    def take(self, value: Any, source: int) -> Any:
+        """Return the value of rank `source`, which may be another for each rank."""
+        return self.ask([value, source], lambda pairs: [pairs[rank][0] for _, rank in pairs])
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value."""
+        return list(self.ask(value, lambda values: [values] * self.size))
+
+    def _chair(self, own: Any, answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
+        others, lowest = range(1, self.size), 1
+
+        def is_late(rank: int) -> bool:
+            return not self.store.check([self._key("value", rank)])
+
+        def first_late() -> int | None:
+            nonlocal lowest
+            if self._rounds == 1:
+                self._welcome()
+            lowest = next(filter(is_late, range(lowest, self.size)), self.size)
+            return lowest if lowest < self.size else None
 
         try:
-            self._wait(missing)
-        except Stalled as error:
-            self._write(key, str(error))
+            self._wait(first_late, is_late)
+            replies = answer([own, *self._read([self._key("value", rank) for rank in others])])
+        except (ConfigError, Stalled) as error:
+            failure = type(error).__name__, str(error)
+            self._write({self._key("answer", rank): failure for rank in others})
             raise
-        everyone = [values[rank] for rank in range(self.size)]
-        self._write(key, everyone)
-        return everyone
+        self._write({self._key("answer", rank): (None, replies[rank]) for rank in others})
+        return json.loads(json.dumps(replies[0]))
 
-    def _write(self, key: str, value: Any) -> None:
-        text = json.dumps(value)
-        self.store.set(key, f"{self._signature(key, text.encode())} {text}")
+    def _key(self, kind: str, rank: int) -> str:
+        return f"round/{self._rounds}/{kind}/{rank}"
 
-    def _read(self, key: str) -> Any:
-        signature, _, text = self.store.get(key).partition(b" ")
-        if not hmac.compare_digest(signature, self._signature(key, text).encode()):
-            raise ConfigError(
-                f"a message in `abreast.init()` was not signed with rank {self.rank}'s secret, and "
-                f"was not read. Set {link.SECRET} to the same value on every rank, or on none."
-            )
-        return json.loads(text)
+    def _write(self, values: Mapping[str, Any]) -> None:
+        texts = {key: json.dumps(value) for key, value in values.items()}
+        signed = [f"{self._signature(key, text.encode())} {text}" for key, text in texts.items()]
+        self.store.multi_set(list(texts), signed)  # type: ignore[attr-defined,unused-ignore]
+
+    def _read(self, keys: list[str]) -> Iterator[Any]:
+        for key, signed in zip(keys, self.store.multi_get(keys), strict=True):  # type: ignore[attr-defined,unused-ignore]
+            signature, _, text = signed.partition(b" ")
+            if not hmac.compare_digest(signature, self._signature(key, text).encode()):
+                raise ConfigError(
+                    f"a message in `abreast.init()` was not signed with rank {self.rank}'s secret, "
+                    f"and was not read. Set {link.SECRET} to the same value on every rank, or on "
+                    "none."
+                )
+            yield json.loads(text)
 
     def _signature(self, key: str, text: bytes) -> str:
         return hmac.digest(self._secret, f"{self._prefix}/{key} ".encode() + text, "sha256").hex()
 
-    def _greet(self) -> str:
-        token = secrets.token_hex(8)
-        self._shared.append(f"hello/{self.rank}", f"{token} ")  # type: ignore[attr-defined,unused-ignore]
-        self._wait(lambda: [] if self._shared.check([f"reply/{token}"]) else [0])
-        return self._shared.get(f"reply/{token}").decode()
+    def _welcome(self) -> None:
+        tickets = self._shared.add("tickets", 0)
+        if tickets > self._welcomed:
+            self._welcomed = tickets
+            self._shared.set("welcome", json.dumps([tickets, self._prefix, self.size]))
 
-    def _wait(self, missing: Callable[[], list[int]], slack: float = 0.0) -> None:
-        waited, before, has_warned = 0.0, None, slack > 0 or self.rank > 1
-        while late := missing():
+    def _greet(self) -> str:
+        """Draw a ticket. A welcome that covers it was written since, and so by this attempt."""
+        ticket, prefix, size = self._shared.add("tickets", 1), "", 0
+
+        def first_late() -> int | None:
+            nonlocal prefix, size
+            if not self._shared.check(["welcome"]):
+                return 0
+            covered, prefix, size = json.loads(self._shared.get("welcome"))
+            return None if covered >= ticket else 0
+
+        self._wait(first_late)
+        if self.rank >= size:
+            raise ConfigError(
+                f"rank {self.rank} was told of {self.size} ranks, but rank 0{self._where} of "
+                f"{size}. Give all the same WORLD_SIZE, and each job a MASTER_PORT of its own."
+            )
+        return prefix
+
+    def _wait(
+        self,
+        first_late: Callable[[], int | None],
+        is_late: Callable[[int], bool] = lambda rank: False,
+        slack: float = 0.0,
+    ) -> None:
+        """Wait until `first_late` names no rank. Only a report asks which others are late too."""
+
+        def problem(first: int, seconds: float) -> str:
+            late = [first, *filter(is_late, range(first + 1, self.size))]
+            where = self._where or " in the existing group"
+            return (
+                f"{name_ranks(late)} did not arrive at `abreast.init()` ({call_site()}) in "
+                f"{seconds:g} s. The {self.size} ranks meet{where}."
+            )
+
+        waited, before, has_warned = 0.0, None, slack > 0 or not self._speaks
+        while (late := first_late()) is not None:
             self._unanswered = 0.0
             self.keep_waiting()
             if late != before:
                 waited, before = 0.0, late
-            problem = (
-                f"{name_ranks(late)} did not arrive at `abreast.init()` ({call_site()}) "
-                f"in {{:g}} s. The {self.size} ranks meet{self._where or ' in the existing group'}."
-            )
             if waited >= self.patience + slack:
-                raise Stalled(problem.format(self.patience))
+                raise Stalled(problem(late, self.patience))
             if waited >= report_after(self.patience) and not has_warned:
                 has_warned = True
-                say(problem.format(report_after(self.patience)) + " Still waiting.")
+                say(f"{problem(late, report_after(self.patience))} Still waiting.")
             start = time.monotonic()
-            time.sleep(_POLL_SECONDS if waited < 1 else 10 * _POLL_SECONDS)
-            waited += min(time.monotonic() - start, 0.5)  # Time spent suspended does not count.
+            # Ever more seldom, so that a thousand ranks that wait leave the store time to work.
+            time.sleep(min(_SHORTEST_PAUSE + waited / 8, TICK))
+            waited += min(time.monotonic() - start, 2 * TICK)  # Time suspended does not count.
 
     @contextmanager
     def _blaming_rank_0(self) -> Iterator[None]:
@@ -174,46 +231,8 @@ class Meeting:
                 is_master=True,
                 timeout=timeout,
                 wait_for_workers=False,
-                master_listen_fd=_listen(address, port).detach(),
+                master_listen_fd=listen_for_store(address, port).detach(),
             )
         # TCPStore would retry too, but slowly, and with a stack trace for each attempt.
-        self._wait(lambda: [] if _answers(address, port) else [0])
+        self._wait(lambda: None if is_listening(address, port) else 0)
         return dist.TCPStore(address, port, timeout=timeout)
-
-
-def _answers(address: str, port: int) -> bool:
-    try:
-        with socket.create_connection((address, port), timeout=1) as probe:
-            return bool(probe.getsockname() != probe.getpeername())
-    except OSError:
-        return False
-
-
-def listen_for(address: str, port: int) -> socket.socket:
-    """Listen on loopback alone if `address` is loopback, and otherwise on every interface."""
-    if address == "localhost" or address.startswith("127."):
-        return socket.create_server((address, port), backlog=socket.SOMAXCONN)
-    both = address != "::1" and socket.has_dualstack_ipv6()
-    return socket.create_server(
-        (address if address == "::1" else "", port),
-        family=socket.AF_INET6 if both or address == "::1" else socket.AF_INET,
-        dualstack_ipv6=both,
-        backlog=socket.SOMAXCONN,
-    )
-
-
-def _listen(address: str, port: int) -> socket.socket:
-    # Left to itself, TCPStore listens on every interface, whatever address it is given.
-    try:
-        if link.is_supervised():
-            reserved = socket.socket(fileno=int(os.environ.pop(link.STORE_SOCKET)))
-            if reserved.getsockname() == (address, port):
-                reserved.listen(socket.SOMAXCONN)
-                return reserved
-            reserved.close()
-        return listen_for(address, port)
-    except OSError as error:
-        raise ConfigError(
-            f"rank 0 cannot listen on port {port} ({error.strerror}). If another job has it, set "
-            "MASTER_PORT to a free one. If this job does, several processes claim to be rank 0."
-        ) from None

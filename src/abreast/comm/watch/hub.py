@@ -36,7 +36,8 @@ class Hub:
     ) -> None:
         self._listener, self._size, self._password = listener, size, password
         self._look_at, self._say = look_at, say
-        self._selector = selectors.PollSelector()
+        # Not `poll`, which looks at every rank's socket each time that one of them speaks.
+        self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
         self._ranks: dict[Wire, int] = {}
         self._progress: dict[int, int] = {}
@@ -44,7 +45,8 @@ class Hub:
         self._verdict: dict[str, Any] | None = None
         self._askers: list[Wire] = []
         self._sightings: dict[int, Sighting] = {}
-        self._spoke_at = -1
+        self._survey: dict[str, Any] | None = None
+        self._surveyed_at = self._spoke_at = -1
         self._stories: dict[int, Story] = {}
         self._reported = False
         self._timers: dict[Callable[[], None], float] = {self._beat: 0.0}
@@ -75,7 +77,8 @@ class Hub:
                     del self._timers[action]
                     action()
             if len(self._gone) == self._size and self._report_stories not in self._timers:
-                return
+                break
+        self._selector.close()
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         self._timers[action] = time.monotonic() + seconds
@@ -157,6 +160,9 @@ class Hub:
             self._say(text)
 
     def _on_survey(self, wire: Wire, rank: int) -> None:
+        if self._survey is not None:
+            self._send_survey(wire)
+            return
         if not self._askers:
             self._sightings = dict(self._gone)
             self._tell_all("look")
@@ -171,14 +177,23 @@ class Hub:
     def _answer(self) -> None:
         seen = {}
         for rank in range(self._size):
-            if rank not in self._sightings:
+            if time.monotonic() >= self._timers.get(self._beat, 0.0):
                 # Looking takes a moment. Those who asked must not conclude that rank 0 is late.
                 self._beat()
             seen[rank] = self._sightings.get(rank) or self._look_at(rank)
         frozen = any(sighting.state == "frozen" for sighting in seen.values())
-        text, progress = describe(seen), sum(self._progress.values())
+        self._survey = {"text": describe(seen), "frozen": frozen}
+        self._surveyed_at = sum(self._progress.values())
+        # Ranks ask up to a tick apart. One look at all of them does for those that come later.
+        self._after(2 * TICK, self._forget_survey)
         for wire in self._askers:
-            # One rank prints it, once for each standstill.
-            wire.send("survey", text=text, frozen=frozen, speak=progress != self._spoke_at)
-            self._spoke_at = progress
+            self._send_survey(wire)
         self._askers = []
+
+    def _send_survey(self, wire: Wire) -> None:
+        # One rank prints it, once for each standstill.
+        wire.send("survey", speak=self._surveyed_at != self._spoke_at, **self._survey or {})
+        self._spoke_at = self._surveyed_at
+
+    def _forget_survey(self) -> None:
+        self._survey = None
