@@ -11,6 +11,7 @@ from abreast.comm.channel import Channel
 from abreast.events import Events
 from abreast.train import replicate
 from abreast.train.batch_norm import BatchNorms
+from abreast.train.beside import Wrappers
 from abreast.train.buffers import Buffers
 from abreast.train.gradients import Gradients
 from abreast.train.health import Health
@@ -23,12 +24,15 @@ from abreast.train.stepping import StepGuard
 class Replicas:
     def __init__(self, channel: Channel, events: Events, bitwise: bool) -> None:
         self._channel, self._events, self._bitwise = channel, events, bitwise
+        wrappers = Wrappers(channel, events)  # First, to refuse a loop before it has any effect.
         self._parameters = Parameters(channel.scope)
         self._norms = norms = BatchNorms(channel)
         self._buffers = buffers = Buffers(channel, bitwise)
         self._health = Health(channel, self._parameters, norms.statistics)
         self.gradients = Gradients(channel, events, self._parameters, self._health, bitwise)
-        self._guard = StepGuard(channel.scope, events, self._parameters, self.gradients.flat)
+        self._guard = StepGuard(
+            channel.scope, events, self._parameters, self.gradients.flat, wrappers
+        )
         self.sharding = Sharding(channel, events, self._parameters)
         if bitwise and channel.device.type == "cpu":
             keep_freed_memory()

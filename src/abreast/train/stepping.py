@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import gc
-import sys
 import weakref
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -17,18 +13,23 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from abreast.errors import ConfigError, call_site
 from abreast.events import Events
 from abreast.scope import Loop, Scope
+from abreast.train.beside import Wrappers
 from abreast.train.flat import FlatGradient
 from abreast.train.parameters import Parameters
 from abreast.train.replicate import is_distributed_tensor
 
-_Kind = TypeVar("_Kind")
-
 
 class StepGuard:
     def __init__(
-        self, scope: Scope, events: Events, parameters: Parameters, flat: FlatGradient
+        self,
+        scope: Scope,
+        events: Events,
+        parameters: Parameters,
+        flat: FlatGradient,
+        wrappers: Wrappers,
     ) -> None:
         self._scope, self._parameters, self._flat = scope, parameters, flat
+        self._wrappers = wrappers
         self._strangers: Any = WeakTensorKeyDictionary()
         """Parameters that are stepped and not replicated. Each has a weak reference to the
         gradient that it got in a loop, None if it got none, or False if DDP or FSDP has it."""
@@ -41,8 +42,9 @@ class StepGuard:
         # from. So look for optimizers once, and again whenever there is a new model.
         if self.must_search:
             self.must_search = False
-            for optimizer in _instances(Optimizer):
-                self._watch(_parameters_of(optimizer))
+            for found in self._wrappers.search(Optimizer):
+                if isinstance(found, Optimizer):
+                    self._watch(_parameters_of(found))
 
     def _watch(self, parameters: list[Tensor]) -> list[Tensor]:
         strangers = [p for p in parameters if p not in self._parameters and p.requires_grad]
@@ -74,7 +76,7 @@ class StepGuard:
                 self._refuse_unless_managed(parameter)
 
     def _refuse_unless_managed(self, parameter: Tensor) -> None:
-        managed = list(_managed_by_others())
+        managed = [p for model in self._wrappers.search() for p in model.parameters()]
         for other in managed:
             self._strangers[other] = False
         if is_distributed_tensor(parameter) or any(parameter is other for other in managed):
@@ -92,19 +94,3 @@ class StepGuard:
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in vars(optimizer).get("param_groups", ()) for p in group["params"]]
-
-
-def _instances(kind: type[_Kind]) -> list[_Kind]:
-    # Not `isinstance`, which asks proxies for their class and wakes lazy modules.
-    objects = gc.get_objects()
-    kinds = {found for found in set(map(type, objects)) if issubclass(found, kind)}
-    return [found for found in objects if type(found) in kinds]
-
-
-def _managed_by_others() -> Iterator[Tensor]:
-    wrappers: list[Any] = [DistributedDataParallel]
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        wrappers.append(fsdp.FullyShardedDataParallel)
-    for wrapper in wrappers:
-        for model in _instances(wrapper):
-            yield from model.parameters()

@@ -24,6 +24,7 @@ from abreast.launch.report import format_frames
 _MOST_STACKS = 2
 _MOST_FRAMES = 4
 _SECONDS_FOR_A_STACK = 0.3
+_DISTRIBUTED = ("torch.distributed.", "torch.nn.parallel.distributed")
 
 
 class Sighting(NamedTuple):
@@ -54,6 +55,26 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def wait_in_torch(pulse: Pulse, frame: FrameType | None) -> str | None:
+    """Name the call that `frame` is in, if it is one of torch's that waits for other ranks."""
+    module = str(frame and frame.f_globals.get("__name__"))
+    if module.startswith(_DISTRIBUTED):
+        return "torch.distributed"
+    if pulse.backward_may_wait and module.startswith("torch.autograd"):
+        return "the backward pass"
+    return None
+
+
+def stays_in_torch(pulse: Pulse) -> bool:
+    """Whether the main thread is in such a call, and in the same one as at the last look."""
+    frame = main_frame()
+    if frame is None or not wait_in_torch(pulse, frame):
+        return False
+    # A mark on the frame, since a reference to it would keep its tensors alive.
+    is_marked, frame.f_trace_lines = not frame.f_trace_lines, False
+    return is_marked
+
+
 def see_self(pulse: Pulse) -> Sighting:
     """From the watchdog's thread, look at the main one."""
     frame = main_frame()
@@ -61,6 +82,8 @@ def see_self(pulse: Pulse) -> Sighting:
     # A signal handler or a tensor subclass can hold a rank up in the middle of a collective.
     if pulse.is_waiting and (frame is None or is_machinery(frame.f_code.co_filename)):
         return Sighting("waiting", f"waiting in {pulse.call.name if pulse.call else '?'} at {site}")
+    if call := wait_in_torch(pulse, frame):
+        return Sighting("waiting", f"waiting in {call} at {site}")
     stack = format_frames(traceback.extract_stack(frame), _MOST_FRAMES)
     return Sighting("busy", f"busy at {site}", "\n".join(stack))
 

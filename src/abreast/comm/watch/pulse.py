@@ -32,6 +32,8 @@ class Pulse:
         """Counts other signs of life: pieces, items of a map."""
         self.patient = False
         """Whether the rank that this one waits for may take as long as it likes."""
+        self.backward_may_wait = False
+        """Whether there is a model under DDP or FSDP, whose backward pass waits for other ranks."""
         self.verdict: Verdict | None = None
         self.blocked_in: int | None = None
         """The collective for whose sake this rank is inside torch, where it hears no verdict."""

@@ -15,7 +15,14 @@ from types import TracebackType
 from typing import NoReturn
 
 from abreast.comm.watch import TICK
-from abreast.comm.watch.diagnosis import Sighting, describe, is_in_debugger, main_frame, see_self
+from abreast.comm.watch.diagnosis import (
+    Sighting,
+    describe,
+    is_in_debugger,
+    main_frame,
+    see_self,
+    stays_in_torch,
+)
 from abreast.comm.watch.hub import SURVEY_SECONDS, Hub, died
 from abreast.comm.watch.pulse import Pulse, Verdict
 from abreast.comm.watch.wire import Wire
@@ -180,12 +187,14 @@ class Watchdog:
         own = pulse.entered + pulse.finished + pulse.work + self._ticks_in_debugger
         self._wire.send("beat", progress=own)
         seen = own, self._progress_of_all
-        if seen != self._last_seen or not pulse.is_waiting:
+        if seen != self._last_seen or not (pulse.is_waiting or stays_in_torch(pulse)):
             self._last_seen, self._still = seen, 0.0
             self._asked_at, self._has_warned = None, False
             return
         self._still += seconds
         self._unheard += seconds
+        if self._has_warned and not pulse.is_waiting:
+            return  # A wait in torch is ended by torch's own timeout.
         if self._asked_at is None:
             quiet = self._has_warned or pulse.patient
             if self._still >= (self.timeout if quiet else report_after(self.timeout)):
