@@ -110,6 +110,10 @@ def _let_commands_watch(connection: Connection, events: Events, bitwise: bool) -
         from abreast.insight.check.probe import Probe
 
         Probe(connection.channel, events, orders, bitwise)
+    if ledger := os.environ.pop(settings.TRACE, None):
+        from abreast.insight.trace.recorder import Recorder
+
+        Recorder(connection.channel, events, ledger)
 
 
 def _refuse_conflicts(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import os
+import shlex
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,12 +14,15 @@ from abreast.cli.arguments import add_task, at_least, task_of
 from abreast.cli.foreground import supervise
 from abreast.errors import ConfigError
 from abreast.launch.gpus import count_gpus
+from abreast.launch.processes import Starter, spawn
 from abreast.launch.report import in_our_name
-from abreast.launch.supervisor import Supervisor
+from abreast.launch.supervisor import Outcome, Supervisor
 
 
 def register(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "abreast run -n N [--restarts K] [--log-dir D] (script | -m module) [args ...]"
+    parser.usage = (
+        "abreast run -n N [--restarts K] [--log-dir D] [--trace F] (script | -m module) [args ...]"
+    )
     parser.add_argument(
         "-n",
         type=_process_count,
@@ -34,22 +39,55 @@ def register(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--log-dir", type=Path, metavar="D", help="keep each rank's whole output in D/rank<N>.log"
     )
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        metavar="F",
+        help="write a timeline for Perfetto to F, and beside it a page on where the time went",
+    )
     add_task(parser)
     parser.set_defaults(execute=execute)
 
 
-def execute(options: argparse.Namespace) -> int:
+def execute(options: argparse.Namespace, start: Starter = spawn) -> int:
     task = task_of(options)
     log_dir = _log_dir(options.log_dir, options.n) if options.log_dir else None
-    attempt = 0
-    while True:
-        outcome = supervise(Supervisor(task, options.n, log_dir=log_dir), options.n)
-        if outcome.report:
-            _say(outcome.report, log_dir)
-        if outcome.code == 0 or outcome.stopped or attempt == options.restarts:
-            return outcome.code
-        attempt += 1
-        _say(f"starting again ({attempt} of {options.restarts}).", log_dir)
+    for attempt in range(options.restarts + 1):
+        if attempt:
+            _say(f"starting again ({attempt} of {options.restarts}).", log_dir)
+        if options.trace is None:
+            outcome = _attempt(task, options.n, log_dir, start)
+        else:
+            outcome = _traced_attempt(task, options, log_dir, start, attempt)
+        if _is_final(outcome):
+            break
+    return outcome.code
+
+
+def _is_final(outcome: Outcome) -> bool:
+    return outcome.code == 0 or outcome.stopped
+
+
+def _attempt(task: list[str], size: int, log_dir: Path | None, start: Starter) -> Outcome:
+    outcome = supervise(Supervisor(task, size, log_dir=log_dir, start=start), size)
+    if outcome.report:
+        _say(outcome.report, log_dir)
+    return outcome
+
+
+def _traced_attempt(
+    task: list[str], options: argparse.Namespace, log_dir: Path | None, start: Starter, attempt: int
+) -> Outcome:
+    from abreast.insight.trace.tracing import Tracing, destination
+
+    path = destination(options.trace)
+    with tempfile.TemporaryDirectory(prefix="trace-", ignore_cleanup_errors=True) as folder:
+        tracing = Tracing(folder, options.n, shlex.join(task[1:]), start)
+        outcome = _attempt(task, options.n, log_dir, tracing.start)
+        if not _is_final(outcome) and attempt < options.restarts:
+            path = path.with_name(f"{path.stem}-attempt{attempt + 1}{path.suffix}")
+        _say(tracing.write(path, outcome.report), log_dir)
+    return outcome
 
 
 def _say(text: str, log_dir: Path | None) -> None:
