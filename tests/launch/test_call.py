@@ -57,6 +57,11 @@ def test_a_crash_is_blamed_though_torchs_own_call_fails_first_on_another_rank(tm
         launch(work, n=2)
 
 
+def test_the_message_of_an_exit_is_in_the_report():
+    with pytest.raises(abreast.RankFailed, match=r"rank 1 exited with code 1\.\nno such config"):
+        launch(lambda: os.environ["RANK"] == "0" or sys.exit("no such config"), n=2)
+
+
 def test_a_rank_that_returns_nothing_is_named():
     with pytest.raises(abreast.RankFailed, match="rank 1 exited before returning a value"):
         launch(lambda: os.environ["RANK"] == "0" or sys.exit(0), n=2)

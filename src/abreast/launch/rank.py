@@ -40,8 +40,10 @@ def main(arguments: Sequence[str]) -> int:
     except SystemExit as leaving:
         sys.last_value = leaving  # So that exit handlers can tell how the script ended.
         # Now, since the other ranks may notice and fail long before this interpreter is down.
-        if leaving.code is not None:
-            link.tell("exiting", leaving.code % 256 if isinstance(leaving.code, int) else 1)
+        if isinstance(leaving.code, int):
+            link.tell("exiting", (leaving.code % 256, ""))
+        elif leaving.code is not None:
+            link.tell("exiting", (1, str(leaving.code)))
         raise
     except BaseException as error:
         link.tell_raised(error)

@@ -84,10 +84,12 @@ def pass_to_hook(hook: Callable[..., object], error: BaseException) -> None:
             hook(type(error), error, error.__traceback__)
 
 
-def story_of_exit(code: int) -> Story:
-    """Tell of a process that ended with `code`, which is negative for a signal."""
+def story_of_exit(code: int, message: str = "") -> Story:
+    """Tell of an end with `code`, which is negative for a signal, or by `sys.exit(message)`."""
     if code > 0:
-        return Story(f"exited with code {code}", f"exited with code {code}")
+        headline = f"exited with code {code}"
+        details = "\n".join(_clip(message.splitlines(), _MOST_LINES))
+        return Story(f"{headline}: {details}" if details else headline, headline, details)
     try:
         name = signal.Signals(-code).name
     except ValueError:

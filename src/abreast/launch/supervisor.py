@@ -241,10 +241,10 @@ class Supervisor:
                 rank.write_log(whole)
                 if not self._is_ending():
                     self._fail(number, story)
-            elif topic == "exiting" and content:
-                rank.announced = content
-                if content != link.PREEMPTED and not self._is_ending():
-                    self._fail(number, story_of_exit(content))
+            elif topic == "exiting" and content[0]:
+                rank.announced = content[0]
+                if rank.announced != link.PREEMPTED and not self._is_ending():
+                    self._fail(number, story_of_exit(*content))
 
     def _is_ending(self) -> bool:
         """What a rank says as we end it, such as that its workers died, is no cause."""
