@@ -14,11 +14,12 @@ from unittest import mock
 
 import pyte
 import pytest
+from tqdm import tqdm
 
 import abreast
 from abreast.data import progress
 from abreast.launch import link
-from abreast.launch.bar import Reading
+from abreast.launch.bar import Reading, TerminalBar
 from harness import ABREAST, failure, launch, script
 from terminal import WIDTH, Terminal
 
@@ -68,14 +69,32 @@ def test_a_bar_of_the_users_own_leaves_nothing_in_other_lines(tmp_path):
         import os, signal
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
         if os.environ["RANK"] == "1":
-            print("waiting", os.getpid(), end="\\r")
+            print("\\rwaiting", os.getpid(), end="")
             signal.sigwait([signal.SIGUSR2])
             os.write(2, b"short\\n")
+            signal.sigwait([signal.SIGUSR2])
+            print("\\rfinished")
     """
     with Terminal([*ABREAST, "run", "-n", 2, script(tmp_path, source)]) as terminal:
-        os.kill(int(terminal.wait_for(r"waiting (\d+)")[1]), signal.SIGUSR2)
+        pid = int(terminal.wait_for(r"waiting (\d+)")[1])
+        os.kill(pid, signal.SIGUSR2)
+        terminal.wait_for("short")
+        os.kill(pid, signal.SIGUSR2)
         assert terminal.end() == 0
-    assert terminal.lines == ["short"]
+    assert terminal.lines[0] == "short" and terminal.lines[1].startswith("finished")
+
+
+def test_the_bar_leaves_the_line_to_tqdm():
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", 0) as screen, open(theirs, "w") as terminal:
+        bar = TerminalBar(terminal)
+        with tqdm(file=terminal):
+            bar.show(1, Reading("hidden", 1, 2))
+        bar.show(1, Reading("shown", 1, 2))
+        written = b""
+        while b"shown" not in written:
+            written += screen.read(2**16)
+    assert b"hidden" not in written
 
 
 def test_ranks_that_share_a_terminal_as_under_torchrun_keep_their_lines_whole():

@@ -111,7 +111,7 @@ class TerminalBar(Bar):
 
     def draw(self) -> None:
         # A loader's worker inherits this object, with a reading that is long out of date.
-        if self._is_line_free and os.getpid() == self._pid:
+        if self._is_line_free and os.getpid() == self._pid and not _is_tqdm_drawing():
             with suppress(OSError):  # The terminal may have gone.
                 width = os.get_terminal_size(self._descriptor).columns or _USUAL_WIDTH
                 plain = not self._encoding.lower().startswith("utf")
@@ -169,6 +169,12 @@ class TerminalBar(Bar):
         if self._readings and sys.gettrace() is None:  # A debugger's prompt would come next.
             self.draw()
         return len(text)
+
+
+def _is_tqdm_drawing() -> bool:
+    """A bar of the script's own has the line. Its writes may bypass `guard`, so ask tqdm."""
+    theirs = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    return bool(getattr(theirs, "_instances", None))
 
 
 def is_terminal(stream: TextIO | None) -> bool:

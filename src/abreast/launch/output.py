@@ -8,9 +8,11 @@ import os
 from contextlib import suppress
 from typing import BinaryIO, TextIO
 
+from abreast.launch.bar import is_terminal
 from abreast.launch.console import Console
 
 _LONGEST_LINE = 16 * 2**20
+_LONGEST_PICTURE = 1024
 
 
 class Relay:
@@ -20,6 +22,7 @@ class Relay:
         self._target, self._console = target, console
         self._log = log
         self._partial = bytearray()
+        self._is_redrawing = False
         self._decoder = codecs.getincrementaldecoder(locale.getpreferredencoding(False))("replace")
 
     def feed(self, data: bytes) -> None:
@@ -29,6 +32,13 @@ class Relay:
             self._write(bytes(self._partial) + data[:end])
             self._partial.clear()
         self._partial += data[end:]
+        if end:
+            self._is_redrawing = data[end - 1 : end] == b"\r"
+        # tqdm writes the return first, so its latest picture is never a whole line. Showing that
+        # now and again later is harmless on a terminal, unless it moves the cursor.
+        is_picture = self._is_redrawing and self._partial and b"\x1b" not in self._partial
+        if is_picture and len(self._partial) < _LONGEST_PICTURE and is_terminal(self._target):
+            self._show(bytes(self._partial) + b"\r")
 
     def finish(self) -> None:
         if self._partial:
@@ -39,10 +49,13 @@ class Relay:
         if self._log is not None:
             with suppress(OSError):
                 self._log.write(lines)
-        with self._console.writing(self, self._target, ends_line=lines.endswith(b"\n")):
-            self._show(lines)
+        self._show(lines)
 
     def _show(self, lines: bytes) -> None:
+        with self._console.writing(self, self._target, ends_line=lines.endswith(b"\n")):
+            self._send(lines)
+
+    def _send(self, lines: bytes) -> None:
         try:
             # A notebook's streams take only text.
             if hasattr(self._target, "buffer"):
