@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -55,7 +54,7 @@ def common_environment(size: int, port: int, *, has_bar: bool = False) -> dict[s
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
         "NCCL_SOCKET_IFNAME": "lo",
-        link.SECRET: secrets.token_hex(32),
+        link.SECRET: os.urandom(32).hex(),
     }
 
 
