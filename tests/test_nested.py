@@ -104,11 +104,15 @@ def test_each_path_leads_to_its_leaf(value):
     assert [eval(path, {"x": value}) for path in structure.paths("x")] == leaves
 
 
+def outline(structure):
+    return structure.kind, structure.keys, [outline(child) for child in structure.children]
+
+
 @quick
 @given(values, values)
 def test_there_is_a_mismatch_exactly_when_outlines_differ(a, b):
     ours, theirs = flatten(a)[1], flatten(b)[1]
-    assert (ours.mismatch(theirs) is None) == (ours.outline() == theirs.outline())
+    assert (ours.mismatch(theirs) is None) == (outline(ours) == outline(theirs))
     assert ours.mismatch(flatten(map_leaves(str, a))[1]) is None
 
 
@@ -116,7 +120,7 @@ def test_sorted_keys_pair_up_whatever_their_order_and_types():
     ours = flatten({"a": 1, 0: 2, None: 3}, sort_keys=True)
     theirs = flatten({None: 3, "a": 1, 0: 2}, sort_keys=True)
     assert ours[0] == theirs[0]
-    assert ours[1].outline() == theirs[1].outline()
+    assert outline(ours[1]) == outline(theirs[1])
 
 
 @pytest.mark.parametrize(

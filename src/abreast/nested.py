@@ -12,7 +12,7 @@ import dataclasses
 import enum
 import functools
 from collections import UserDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from abreast.errors import ConfigError
@@ -52,12 +52,6 @@ class Structure(NamedTuple):
             for key, child in zip(self.keys, self.children, strict=True)
             for path in child.paths(root + _step(self.kind, key))
         ]
-
-    def outline(self) -> Hashable:
-        """Return something that is equal for two values exactly when their leaves pair up."""
-        if self.kind == "leaf":
-            return None
-        return self.kind, self.keys, tuple(child.outline() for child in self.children)
 
     def mismatch(self, other: Structure, root: str = "") -> str | None:
         """Say where the leaves first fail to pair up with `other`'s, or None if they all do.
