@@ -119,7 +119,8 @@ def test_the_reference_has_every_name_with_its_signature():
         spans = re.findall(r"`[^`]+`", heading + sections.get(heading, ""))
         return heading in sections and any(re.search(whole, span) for span in spans)
 
-    assert [line for line in listing().splitlines() if not has(*entry(line))] == []
+    missing = [entry(line) for line in listing().splitlines() if not has(*entry(line))]
+    assert not missing, "\n".join(f"under {heading}, add `{text}`" for heading, text in missing)
 
 
 if __name__ == "__main__":
