@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 import abreast
 from abreast import session
-from abreast.comm.channel import Channel
 from abreast.comm.meeting import Meeting
+from abreast.comm.seal import Seal
 from abreast.comm.transport import segment
 from harness import both_transports, failure, launch
 
@@ -121,7 +121,7 @@ def test_a_pickle_from_someone_without_the_secret_is_not_loaded(tmp_path):
     def work():
         world = abreast.init()
         if world.rank == 1:
-            Channel._sign = lambda _, payload: pickle.dumps(Marker()) + bytes(32)
+            Seal.close = lambda _, value: pickle.dumps(Marker()) + bytes(32)
         world.gather("a word")
 
     assert "was not signed with this run's secret" in str(failure(work, n=2, transport="torch"))

@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 import abreast
 from abreast import settings
-from abreast.comm import carriers, connection
+from abreast.cluster.topology import read_cores
+from abreast.comm import carriers, roster, sockets
 from abreast.launch import link
 from harness import both_transports, failure, launch
 
@@ -60,7 +61,7 @@ def adopt():
     port = int(os.environ["MASTER_PORT"])
     rank, listener = int(os.environ["RANK"]), None
     if rank == 0:
-        listener = connection.listen_for("127.0.0.1", port).detach()
+        listener = sockets.listen_for("127.0.0.1", port).detach()
     store = dist.TCPStore("127.0.0.1", port, 3, rank == 0, master_listen_fd=listener)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=3)
     group = dist.group.WORLD
@@ -179,7 +180,7 @@ def test_each_of_four_ranks_takes_its_share_of_the_cores(pinned, cpus, quota, wo
         with (
             mock.patch("os.sched_getaffinity", lambda _: set(range(first, first + cpus))),
             mock.patch("abreast.cluster.cores.cpu_quota", lambda: quota),
-            mock.patch.object(connection, "cpu_quota", lambda: quota),
+            mock.patch.object(roster, "cpu_quota", lambda: quota),
             mock.patch.object(carriers, "SharedMemory", wraps=carriers.SharedMemory) as made,
             warnings.catch_warnings(),
         ):
@@ -188,7 +189,31 @@ def test_each_of_four_ranks_takes_its_share_of_the_cores(pinned, cpus, quota, wo
         return torch.get_num_threads(), made.call_args.args[3]
 
     spins = cpus > 2
-    assert launch(work, n=4, env={"OMP_NUM_THREADS": ""}) == [(threads, spins)] * 4
+    assert (
+        launch(work, n=4, env={"OMP_NUM_THREADS": "", "ABREAST_PIN": "off"})
+        == [(threads, spins)] * 4
+    )
+
+
+def test_pinned_ranks_share_out_the_cores():
+    def work():
+        abreast.init()
+        return os.sched_getaffinity(0)
+
+    allowed = os.sched_getaffinity(0)
+    if len(read_cores(allowed)) < 2:
+        pytest.skip("one core cannot be shared out")
+    first, second = launch(work, n=2, env={"ABREAST_PIN": "on"})
+    assert (first | second, first & second) == (allowed, set())
+
+
+def test_a_rank_beyond_the_size_that_rank_0_knows_is_told_so():
+    def work():
+        if os.environ["RANK"] == "1":
+            os.environ.update(RANK="2", WORLD_SIZE="3")
+        abreast.init()
+
+    assert "rank 2 was told of 3 ranks, but rank 0 at 127.0.0.1" in str(failure(work, n=2))
 
 
 def test_the_users_thread_count_wins():

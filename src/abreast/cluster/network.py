@@ -11,19 +11,17 @@ import psutil
 _ANY_PORT = 9
 
 
-def choose_interface(
-    rank_0_address: str, gather: Callable[[str | None], list[str | None]]
-) -> str | None:
+def choose_interface(rank_0_address: str, first: Callable[[str | None], str | None]) -> str | None:
     """Return the interface that leads to rank 0, or from rank 0's host to another.
 
-    Every rank must call it: `gather` returns every rank's argument. The result is None where
-    no route leaves this host.
+    Every rank must call it: `first` returns the argument of the lowest rank that has one. The
+    result is None where no route leaves this host.
 
     Left to itself, gloo offers its peers whatever address the host's own name has. On Debian
     and Ubuntu that is a loopback address, and so then is rank 0's, as its own host sees it.
     """
     own = source_address(rank_0_address)
-    outward = next(filter(None, gather(own)), None)
+    outward = first(own)
     address = own or (outward and source_address(outward))
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):

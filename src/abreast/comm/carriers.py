@@ -80,14 +80,14 @@ def _map_arena(meeting: Meeting, host: Sequence[int]) -> mmap.mmap | None:
             barrier.prepare(segment.attach(created.address), len(host))
     except OSError as error:
         problem = str(error)
-    address = meeting.gather(created.address if created and not problem else None)[host[0]]
+    address = meeting.take(created.address if created and not problem else None, host[0])
     try:
         memory = address and segment.attach(segment.Address(*address))
     except OSError as error:
         problem = f"rank {meeting.rank} cannot map rank {host[0]}'s: {error}"
-    problems = list(filter(None, meeting.gather(problem)))
+    problem = meeting.first(problem)
     if created:
         created.withdraw()
-    if problems:
-        raise OSError(problems[0])
+    if problem:
+        raise OSError(problem)
     return memory

@@ -9,41 +9,32 @@ import socket
 import sys
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from abreast.cluster.cores import affinity, cpu_quota
+from abreast.cluster.cores import affinity, available_cores
 from abreast.cluster.detect import detect
+from abreast.cluster.network import choose_interface
+from abreast.cluster.pinning import pin_rank
 from abreast.cluster.placement import Placement
 from abreast.comm.accelerator import Accelerator
 from abreast.comm.carriers import Carriers
 from abreast.comm.channel import Channel
 from abreast.comm.device import backend_for, choose_device, identify
 from abreast.comm.fingerprint import Call
-from abreast.comm.meeting import Meeting, listen_for
+from abreast.comm.meeting import Meeting
+from abreast.comm.roster import Roster, own_card, share_of_cores
+from abreast.comm.sockets import listen_for
 from abreast.comm.watch.diagnosis import Sighting, StackTap, see_from_outside
 from abreast.comm.watch.pulse import Pulse
 from abreast.comm.watch.watchdog import Watchdog
-from abreast.errors import ConfigError, RankFailed, group_ranks, rank_table, warn
+from abreast.errors import RankFailed, warn
 from abreast.launch import link
 from abreast.scope import Scope
 
 _INIT = Call("abreast.init()")
-
-
-class _Card(NamedTuple):
-    """What a rank tells the others of itself."""
-
-    size: int
-    host: str
-    namespaces: str
-    pid: int
-    tap: str | None
-    cpus: list[int]
-    quota: float | None
-    transport: str
 
 
 class Connection:
@@ -63,7 +54,7 @@ class Connection:
             warn(message)
         self.rank, self.size = placement.rank, placement.size
         self.local_rank, self.local_size, self.is_local_main = 0, 1, True
-        self.cores = _share_of_cores(sorted(affinity()), cpu_quota(), [])
+        self.cores: float = available_cores()
         """The cores that fall to this rank. Below 1 if ranks outnumber them."""
         self.store: dist.Store | None = None
         self.watchdog: Watchdog | None = None
@@ -79,19 +70,18 @@ class Connection:
         given = os.fsencode(os.environ.get(link.SECRET, "").strip())
         meeting = Meeting(placement, timeout, group.get_group_store() if adopted else None, given)
         self.store, self._tap = meeting.store, StackTap()
-        self._cards = [_Card(*card) for card in meeting.gather(self._card(transport))]
-        self._place(placement)
-        device = choose_device(device, self.local_rank)
+        self._roster = Roster(meeting, own_card(self.size, self._tap.path, transport))
+        device = self._place(placement, device)
         # One from the environment is better: one sent through the store is only as safe as that.
-        secret = given or meeting.gather(secrets.token_hex(32))[0].encode()
-        pulse = Pulse()
-        self.watchdog = self._watch(meeting, placement, pulse, secret, timeout)
+        secret = given or meeting.first(secrets.token_hex(32)).encode()
+        host, pulse = self._find_network(meeting, placement), Pulse()
+        self.watchdog = self._watch(meeting, host, pulse, secret, timeout)
         meeting.keep_waiting = pulse.keep_waiting
         self._pid = os.getpid()
         atexit.register(self._close)
         link.tell("joined")
 
-        self._carriers = Carriers(meeting, pulse, self._hosts(), spin=self.cores >= 1)
+        self._carriers = Carriers(meeting, pulse, self._roster.sharers, spin=self.cores >= 1)
         with pulse.waiting_in(_INIT):
             carrier = self._carriers.main()
             is_native = self._start_default_group(meeting, device, backend, adopted)
@@ -110,46 +100,42 @@ class Connection:
             accelerator=accelerator,
         )
 
-    def _card(self, transport: str) -> _Card:
-        namespaces = ""
-        with suppress(OSError):
-            namespaces = os.readlink("/proc/self/ns/net") + os.readlink("/proc/self/ns/pid")
-        host, tap, cpus = socket.gethostname(), self._tap.path, sorted(affinity())
-        return _Card(self.size, host, namespaces, os.getpid(), tap, cpus, cpu_quota(), transport)
-
-    def _place(self, placement: Placement) -> None:
-        sizes = {rank: f"size {card.size}" for rank, card in enumerate(self._cards)}
-        if len(set(sizes.values())) > 1:
-            raise ConfigError(f"the ranks were told different sizes:\n{rank_table(sizes)}")
-        own = self._cards[self.rank]
-        local = [rank for rank, card in enumerate(self._cards) if card.host == own.host]
-        self.local_rank = local.index(self.rank)
+    def _place(self, placement: Placement, device: torch.device | None) -> torch.device:
+        """Take this rank's place on its host: a number, a device and cores."""
+        local = self._roster.local
+        position = list(local).index(self.rank)
         # Not by the launcher's local rank: with --virtual-local-rank, torchrun gives all 0.
-        self.is_local_main = self.local_rank == 0
+        self.is_local_main = position == 0
+        self.local_rank = position if placement.local_rank is None else placement.local_rank
         self.local_size = placement.local_size or len(local)
-        if placement.local_rank is not None:
-            self.local_rank = placement.local_rank
-        others = [self._cards[rank] for rank in local if rank != self.rank]
-        self.cores = _share_of_cores(own.cpus, own.quota, others)
-
-    def _is_near(self, rank: int) -> bool:
-        own, other = self._cards[self.rank], self._cards[rank]
-        return (own.host, own.namespaces) == (other.host, other.namespaces)
+        device = choose_device(device, self.local_rank)
+        pin_rank(position, [card.cpus for card in local.values()], device.type)
+        self.cores = min(share_of_cores(self._roster.own, list(local.values())), len(affinity()))
+        return device
 
     def _look_at(self, rank: int) -> Sighting:
-        card = self._cards[rank]
-        return see_from_outside(card.pid if self._is_near(rank) else None, card.tap)
+        card = self._roster.local.get(rank)
+        if card is None or not card.is_near(self._roster.own):
+            return see_from_outside(None, None)
+        return see_from_outside(card.pid, card.tap)
+
+    def _find_network(self, meeting: Meeting, placement: Placement) -> str:
+        """Return rank 0's address, and tell gloo which interface leads there."""
+        interface: str | None
+        if self._roster.all_are_near:
+            host, interface = "127.0.0.1", socket.if_indextoname(1)
+        else:
+            host = placement.address or os.environ.get("MASTER_ADDR") or self._roster.main_host
+            interface = choose_interface(host, meeting.first)
+        if interface and not os.environ.get("GLOO_SOCKET_IFNAME"):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+        return host
 
     def _watch(
-        self, meeting: Meeting, placement: Placement, pulse: Pulse, secret: bytes, timeout: float
+        self, meeting: Meeting, host: str, pulse: Pulse, secret: bytes, timeout: float
     ) -> Watchdog:
-        host = placement.address or os.environ.get("MASTER_ADDR") or self._cards[0].host
-        if all(map(self._is_near, range(self.size))):
-            host = "127.0.0.1"
-            # Left to itself, gloo listens on whatever address the host's name has.
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
         listener = listen_for(host, 0) if self.rank == 0 else None
-        port = meeting.gather(listener and listener.getsockname()[1])[0]
+        port = meeting.first(listener and listener.getsockname()[1])
         try:
             return Watchdog(
                 pulse,
@@ -167,23 +153,16 @@ class Connection:
             )
             raise RankFailed(message, 0) from None
 
-    def _hosts(self) -> list[list[int]]:
-        """Return the ranks that should share memory."""
-        wanted = {card.transport for card in self._cards}
-        if "torch" in wanted:
-            return [[rank] for rank in range(self.size)]
-        if "shm" in wanted:  # Containers on one machine may have names of their own.
-            return [list(range(self.size))]
-        return list(group_ranks(dict(enumerate(card.host for card in self._cards))).values())
-
     def _start_default_group(
         self, meeting: Meeting, device: torch.device, backend: str | None, adopted: bool
     ) -> bool:
         """Return whether that group can reduce tensors on `device`."""
         native = backend_for(device)
         # NCCL needs a GPU for each rank. Ranks that share one go through the host.
-        hardware = meeting.gather(native and f"{socket.gethostname()} {identify(device)}")
-        distinct = all(hardware) and len(set(hardware)) == self.size
+        distinct = meeting.ask(
+            native and f"{socket.gethostname()} {identify(device)}",
+            lambda hardware: [all(hardware) and len(set(hardware)) == self.size] * self.size,
+        )
         if not adopted:
             dist.init_process_group(
                 backend or (f"cpu:gloo,{device.type}:{native}" if distinct else "gloo"),
@@ -193,7 +172,7 @@ class Connection:
                 timeout=timedelta(seconds=meeting.patience),
             )
             self._owns_group = True
-        return distinct and str(native) in dist.get_backend()
+        return bool(distinct) and str(native) in dist.get_backend()
 
     def _close(self) -> None:
         if os.getpid() != self._pid:
@@ -216,11 +195,3 @@ def _existing_group() -> Placement:
     return Placement(
         "an existing group", dist.get_rank(), dist.get_world_size(), None, None, None, None
     )
-
-
-def _share_of_cores(cpus: list[int], quota: float | None, others: list[_Card]) -> float:
-    """Ranks that are pinned to cores of their own still draw on one quota."""
-    share = len(cpus) / (1 + sum(not set(cpus).isdisjoint(card.cpus) for card in others))
-    if quota is None:
-        return share
-    return min(share, quota / (1 + sum(card.quota == quota for card in others)))

@@ -17,7 +17,6 @@ import torch.distributed as dist
 
 from abreast.cluster.placement import Placement
 from abreast.comm.sockets import allow_sockets, is_listening, listen_for_store
-from abreast.comm.sockets import listen_for as listen_for
 from abreast.comm.watch import TICK
 from abreast.comm.watch.watchdog import give_up, report_after, say
 from abreast.errors import ConfigError, RankFailed, Stalled, call_site, name_ranks
@@ -88,10 +87,6 @@ class Meeting:
     def take(self, value: Any, source: int) -> Any:
         """Return the value of rank `source`, which may be another for each rank."""
         return self.ask([value, source], lambda pairs: [pairs[rank][0] for _, rank in pairs])
-
-    def gather(self, value: Any) -> list[Any]:
-        """Return every rank's value."""
-        return list(self.ask(value, lambda values: [values] * self.size))
 
     def _chair(self, own: Any, answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
         others, lowest = range(1, self.size), 1

@@ -25,7 +25,7 @@ class Wrappers:
 
     def __init__(self, channel: Channel, events: Events) -> None:
         self._channel = channel
-        self._models: WeakSet[nn.Module] = WeakSet()
+        self._models: WeakSet[Any] = WeakSet()
         self._loaders: WeakSet[object] = WeakSet()
         self._may_be_more = True
         events.batch_due.listen(self._meet)
