@@ -266,6 +266,26 @@ def test_hooks_and_closures_see_whole_weights_and_nothing_is_kept_alive():
     launch(hooks_and_closures, n=2)
 
 
+def compiled():
+    start()
+    pair, graphs = Pair(optim.AdamW, weights((37, 53))), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for optimizer in (pair.optimizer, pair.oracle):
+        optimizer.step = torch.compile(optimizer.step, backend=backend)
+    pair.step(3)
+    settled = len(graphs)
+    pair.step(3)
+    assert len(graphs) == settled >= 2
+
+
+def test_a_compiled_step_is_not_compiled_again_and_again():
+    launch(compiled, n=2)
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()

@@ -74,7 +74,8 @@ class _Hooks:
         """The parameters that the step under way moves."""
         self._pieces: list[tuple[Tensor, Tensor]] = []
         """The views that take the place of some of them, each with its parameter."""
-        self._stand_in: Callable[[], Optimizer | None] = lambda: None
+        self._stand_in = object.__new__(type(optimizer))
+        """Empty between steps, and always the same object, or a compiled step compiles anew."""
 
         optimizer.state = Parts(dict, optimizer.state)
         self._ledger.adopt({p: p for p in _parameters_of(optimizer)}, optimizer.state)
@@ -92,12 +93,11 @@ class _Hooks:
     def _before_step(
         self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> _Arguments | None:
-        if optimizer is self._stand_in():  # A subclass calls `super().step()`.
+        if optimizer is self._stand_in:  # A subclass calls `super().step()`.
             return None
         self._enter(_STEP)
-        stand_in = object.__new__(type(optimizer))
-        vars(stand_in).update(vars(optimizer))
-        self._stand_in = weakref.ref(stand_in)
+        stand_in = self._stand_in
+        stand_in.__dict__ = vars(optimizer).copy()
         rest, keywords = list(arguments[1:]), dict(keywords)
         by_position = bool(rest) and (rest[0] is None or callable(rest[0]))
         closure = rest[0] if by_position else keywords.get("closure")
@@ -149,7 +149,7 @@ class _Hooks:
 
     @uncompiled
     def _after_step(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: Any) -> None:
-        stand_in = arguments[0]
+        stand_in = self._stand_in
         if optimizer is stand_in:
             return
         for piece, parameter in self._pieces:
@@ -159,6 +159,7 @@ class _Hooks:
         optimizer.state.update(stand_in.state)
         if not self._is_known:
             _keep_changes(stand_in, optimizer)
+        vars(stand_in).clear()
         settings = () if self._steps % _COMPARE_SETTINGS_EVERY else _settings(optimizer)
         self._steps += 1
         self._share_weights(self._call(_STEP, self._due, *settings))
