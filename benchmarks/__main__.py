@@ -12,7 +12,9 @@ from importlib.metadata import version
 from itertools import takewhile
 
 NAMES = [
-    *("collectives", "training", "checks", "bitwise", "faults", "checkpoints", "exactness"),
+    *("collectives", "training", "sharding", "alone", "loader", "crowded", "startup", "memory"),
+    *("growth", "hosts", "scaling", "gpu", "checks", "trace", "bitwise", "faults", "checkpoints"),
+    "exactness",
 ]
 
 

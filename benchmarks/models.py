@@ -73,6 +73,7 @@ def our_step(
     counted: bool = False,
     *,
     sharded: bool = False,
+    dataset: TensorDataset | None = None,
     **replicate_options: Any,
 ) -> Callable[[], None]:
     """Return a function that takes one step with abreast, its shuffling loader included."""
@@ -81,7 +82,7 @@ def our_step(
     if sharded:
         world.shard_optimizer(optimizer)
     options = {"micro_batch_size": micro_batch_size, "shuffle": True, "steps": 10**9}
-    batches = iter(world.loader(work.dataset(), work.batch_size, **options))
+    batches = iter(world.loader(dataset or work.dataset(), work.batch_size, **options))
 
     def step() -> None:
         for x, y in next(batches):

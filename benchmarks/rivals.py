@@ -36,7 +36,8 @@ def plain(name: str) -> Step:
 
 def ddp(name: str, *, sharded: bool = False, bfloat16: bool = False) -> Step:
     device = _device()
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)
     model = nn.parallel.DistributedDataParallel(WORKS[name].model().to(device), **TUNED)
     if bfloat16:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook

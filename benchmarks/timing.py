@@ -49,6 +49,10 @@ def duration(times: Sequence[float]) -> str:
     return f"{median * 1e6:.0f} µs" if median < 1e-3 else f"{median * 1e3:.1f} ms"
 
 
+def megabytes(sizes: Sequence[float]) -> str:
+    return f"{statistics.median(sizes) / 1e6:.0f} MB"
+
+
 def quartiles(above: Sequence[float], below: Sequence[float]) -> list[float]:
     """Those of the rounds' ratios: the lower, the median and the upper."""
     ratios = [a / b for a, b in zip(above, below, strict=True)]

@@ -1,0 +1,26 @@
+"""What abreast costs in one process, against a plain loop whose batches are cut beforehand."""
+
+from functools import partial
+
+from benchmarks import rivals
+from benchmarks.jobs import Rival, take_turns
+from benchmarks.models import WORKS
+from benchmarks.timing import command_line, duration, goal, ratio, table
+
+
+def measure(name: str, rounds: int) -> list[str]:
+    makers = {"plain": rivals.plain, "ours": rivals.ours}
+    jobs = {label: Rival(partial(make, name), ranks=1) for label, make in makers.items()}
+    plain, ours = take_turns(jobs, rounds, seconds=0.1).values()
+    verdict = goal(ours, plain, most=1.1 if name == "small MLP" else 1.02)
+    return [name, duration(plain), duration(ours), ratio(ours, plain), verdict]
+
+
+def main() -> None:
+    options = command_line(__doc__, WORKS, rounds=21)
+    header = ["Model", "Plain loop", "abreast", "Ratio", "Goal"]
+    table(header, (measure(name, options.rounds) for name in options.cases))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""`world.loader` against torch's `DataLoader`: shuffled epochs of one dataset, in one process.
+
+abreast's time includes seeding each sample, and the loop over each batch.
+"""
+
+import time
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import abreast
+from benchmarks.jobs import Rival, Step, take_turns
+from benchmarks.timing import command_line, duration, goal, ratio, table
+
+BATCH_SIZE = 64
+
+
+class Case(NamedTuple):
+    seconds: float | None
+    """What a sample costs, or None for a `TensorDataset`."""
+    workers: int
+    batches: int
+    goal: float
+
+
+CASES = {
+    "TensorDataset": Case(None, 0, 256, 5),
+    "100 µs": Case(1e-4, 0, 16, 1),
+    "100 µs, 2 workers": Case(1e-4, 2, 32, 1),
+    "1 ms": Case(1e-3, 0, 2, 1),
+    "1 ms, 2 workers": Case(1e-3, 2, 4, 1),
+}
+
+
+class Costly(Dataset):
+    def __init__(self, rows: TensorDataset, seconds: float) -> None:
+        self.rows, self.seconds = rows, seconds
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
+        end = time.perf_counter() + self.seconds
+        sample = self.rows[index]
+        while time.perf_counter() < end:
+            pass
+        return sample
+
+
+def arguments(case: Case) -> dict[str, Any]:
+    samples = case.batches * BATCH_SIZE
+    rows = TensorDataset(torch.randn(samples, 64), torch.randint(10, (samples,)))
+    dataset = rows if case.seconds is None else Costly(rows, case.seconds)
+    workers = {"num_workers": case.workers, "persistent_workers": case.workers > 0}
+    if case.workers:  # Or they would start as this process did, from a fork server.
+        workers["multiprocessing_context"] = "fork"
+    return {"dataset": dataset, "batch_size": BATCH_SIZE, "shuffle": True, **workers}
+
+
+def theirs(case: Case) -> Step:
+    loader = DataLoader(**arguments(case))
+    return lambda: sum(len(x) for x, _ in loader)
+
+
+def ours(case: Case) -> Step:
+    loader = abreast.init(seed=0).loader(**arguments(case), progress=False)
+    return lambda: sum(len(x) for batch in loader for x, _ in batch)
+
+
+def measure(name: str, rounds: int) -> list[str]:
+    case = CASES[name]
+    jobs = {f.__name__: Rival(partial(f, case), ranks=1, cores=1) for f in (theirs, ours)}
+    epochs = take_turns(jobs, rounds, seconds=0.1).values()
+    times = [[seconds / case.batches for seconds in rival] for rival in epochs]
+    return [name, *map(duration, times), ratio(*times), goal(*times, least=case.goal)]
+
+
+def main() -> None:
+    options = command_line(__doc__, CASES, rounds=9)
+    header = ["A sample", f"DataLoader, batch of {BATCH_SIZE}", "abreast", "Speed-up", "Goal"]
+    table(header, (measure(name, options.rounds) for name in options.cases))
+
+
+if __name__ == "__main__":
+    main()
