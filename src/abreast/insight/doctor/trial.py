@@ -1,0 +1,80 @@
+"""On every rank: compute and exchange as training would, check the results, and time it."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from abreast import settings
+from abreast.comm import reductions
+from abreast.comm.channel import Channel
+from abreast.comm.connection import Connection
+from abreast.comm.device import identify, parse_device
+from abreast.comm.fingerprint import Call
+from abreast.insight.doctor.facts import Rank, Trial, look_at_host
+
+_DOCTOR = Call("abreast doctor")
+_LARGE = 2**22
+_SECONDS_EACH = 0.5
+_MOST_REPEATS = 50
+
+
+def run_trial(connection: Connection, warnings: list[str]) -> Trial:
+    """`warnings` are those that this rank got as it connected."""
+    channel, device = connection.channel, connection.channel.device
+    torch.set_num_threads(1)
+    latency, is_small_right = _time_sum(channel, 1)
+    seconds, is_large_right = _time_sum(channel, _LARGE)
+    own = Rank(
+        look_at_host(),
+        connection.cores,
+        device.type,
+        torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        identify(device),
+        parse_device(settings.variable("ABREAST_DEVICE")) is not None,
+        _operations_a_second(device),
+        _default_group_is_right(connection) and is_small_right and is_large_right,
+        warnings,
+    )
+    return Trial(channel.gather(_DOCTOR, own), connection.transport, latency, 4 * _LARGE / seconds)
+
+
+def _time_sum(channel: Channel, length: int) -> tuple[float, bool]:
+    # Whole numbers that differ by place and by rank, and that float32 adds exactly.
+    places = (torch.arange(length, device=channel.device) % 251).float()
+    own, total = places + channel.rank % 7, torch.empty_like(places)
+
+    def add_up() -> None:
+        reductions.reduce(channel, own, "sum", total)
+
+    once = max(channel.gather(_DOCTOR, _seconds(add_up, channel.device)))
+    repeats = max(2, min(_MOST_REPEATS, int(_SECONDS_EACH / once)))
+    seconds = statistics.median(_seconds(add_up, channel.device) for _ in range(repeats))
+    expected = places * channel.size + sum(rank % 7 for rank in range(channel.size))
+    return max(channel.gather(_DOCTOR, seconds)), torch.equal(total, expected)
+
+
+def _default_group_is_right(connection: Connection) -> bool:
+    """Other libraries use torch's group, which has connections of its own."""
+    count = torch.ones((), device=connection.channel.device)
+    with connection.channel.pulse.waiting_in(_DOCTOR):
+        dist.all_reduce(count)
+        return count.item() == connection.size
+
+
+def _operations_a_second(device: torch.device) -> float:
+    side = 256 if device.type == "cpu" else 4096
+    matrix = torch.ones(side, side, device=device)
+    return 2 * side**3 / min(_seconds(lambda: matrix @ matrix, device) for _ in range(20))
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    work()
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter() - start
