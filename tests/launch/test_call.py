@@ -62,6 +62,11 @@ def test_the_message_of_an_exit_is_in_the_report():
         launch(lambda: os.environ["RANK"] == "0" or sys.exit("no such config"), n=2)
 
 
+def test_a_result_that_cannot_travel_is_explained():
+    with pytest.raises(abreast.RankFailed, match="the World that the function returned cannot be"):
+        launch(abreast.init, n=2)
+
+
 def test_a_rank_that_returns_nothing_is_named():
     with pytest.raises(abreast.RankFailed, match="rank 1 exited before returning a value"):
         launch(lambda: os.environ["RANK"] == "0" or sys.exit(0), n=2)

@@ -71,3 +71,13 @@ def unpack(parcel: bytes | bytearray) -> Any:
         # With no time of change, tracebacks and debuggers do not look for the file.
         linecache.cache[name] = sum(map(len, lines)), None, lines, name
     return pickle.loads(call)
+
+
+def pack_result(result: object) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(result))
+    except Exception as error:
+        raise ConfigError(
+            f"the {type(result).__name__} that the function returned cannot be sent back: {error}. "
+            "Return numbers, tensors or a model, and no World, loader or open file."
+        ) from None
