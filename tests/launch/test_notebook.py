@@ -103,6 +103,9 @@ def test_functions_and_classes_from_cells_train_and_their_output_shows(notebook)
     weights = text(notebook.run("print([m.weight.tolist() for m in models if type(m) is Net])"))
     torch.testing.assert_close(eval(weights), [model.weight.tolist()] * 2, rtol=0, atol=1e-12)
 
+    outputs = notebook.run("for _ in range(3): abreast.init().map(abs, [1, 2])")
+    assert [output.output_type for output in outputs] == ["display_data"]
+
     (error,) = notebook.run("world = abreast.init()\nabreast.launch(lambda: world.rank, n=2)")
     assert "they use this process's World" in error.evalue
 

@@ -85,14 +85,16 @@ class Bar:
 
 
 class NotebookBar(Bar):
-    """An output of its own in the cell, which is updated in place."""
+    """One output in each cell, which is updated in place. It can be emptied, but not removed."""
 
     _display: Any = None
+    _cell: int | None = None
 
     def draw(self) -> None:
         content = {"text/plain": self._latest.picture(_USUAL_WIDTH) if self._latest else ""}
-        if self._display is None:
-            display = import_module("IPython.display").display
+        cell = import_module("IPython").get_ipython().execution_count
+        if cell != self._cell and self._latest:
+            self._cell, display = cell, import_module("IPython.display").display
             self._display = display(content, raw=True, display_id=True)
         else:
             self._display.update(content, raw=True)
@@ -190,9 +192,11 @@ def in_notebook() -> bool:
 def find_bar() -> Bar | None:
     """Return a bar on this process's standard error, or None if that is a file or a pipe."""
     if in_notebook():
-        return NotebookBar()
-    if not is_terminal(sys.stderr) or os.environ.get("TERM") == "dumb":
+        bar: Bar = NotebookBar()
+    elif is_terminal(sys.stderr) and os.environ.get("TERM") != "dumb":
+        bar = TerminalBar(sys.stderr)
+    else:
         return None
-    # A terminal has one last line, so all who draw there share a bar, which the stream holds.
-    bar: Bar = vars(sys.stderr).setdefault("abreast_bar", TerminalBar(sys.stderr))
-    return bar
+    # There is room for one, so all who draw on a stream share the bar that it holds.
+    shared: Bar = vars(sys.stderr).setdefault("abreast_bar", bar)
+    return shared
