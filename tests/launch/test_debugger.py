@@ -98,7 +98,7 @@ def test_commands_may_be_piped_in_and_quit_fails_the_run(tmp_path):
     done = piped(tmp_path, STOPS_THRICE, "c\np step + 40\nquit\n")
     assert "[rank 1] (Pdb) p step + 40\n41\n" in done.stdout
     assert done.returncode == 1
-    assert "abreast: rank 1 raised" in done.stderr
+    assert done.stderr.startswith(("abreast: rank 1 raised", "abreast: rank 1 exited"))  # 3.14
 
 
 def test_piped_data_still_goes_to_rank_0_alone(tmp_path):
