@@ -42,7 +42,6 @@ def plain_names():
         "model": model,
         "optimizer": torch.optim.AdamW(model.parameters()),
         "loss_fn": F.cross_entropy,
-        "batch_size": 128,
         "loss": torch.tensor(0.31),
         "n": 5,
         "evaluate": lambda: 0.9,
@@ -65,7 +64,7 @@ def names(code):
     world.replicate(given["model"])
     views = TensorDataset(*torch.randn(2, 8, 4))
     pairs = world.loader(views, 8, collate_fn=lambda samples: Pair(default_collate(samples)))
-    train = world.loader(given["dataset"], given["batch_size"], shuffle=True)
+    train = world.loader(given["dataset"], 128, shuffle=True)
     given |= {"world": world, "train": train, "loader": train}
     if "for batch in" not in code:
         given["batches"] = iter(pairs)  # Kept, so that the iteration stays under way.
