@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from collections.abc import Mapping
+from itertools import chain, pairwise
 from typing import Any
 
 from torch import Tensor
@@ -31,22 +31,31 @@ class Ledger:
     def get(self, parameter: Tensor) -> Share | None:
         return self._shares.get(id(parameter))
 
-    def shares_of(self, parameters: list[Tensor]) -> list[Share]:
-        return [self._shares[id(parameter)] for parameter in parameters]
+    def admit(
+        self, groups: list[list[Tensor]], states: dict[Any, State], call: Call
+    ) -> list[list[Share]]:
+        """Return the shares of parameters that have a gradient, with views that are up to date."""
+        due = {id(parameter): parameter for parameter in chain(*groups)}
+        if not all(map(self._is_ready, due.values())):
+            self._make_ready(due, states, call)
+        return [[self._shares[id(parameter)] for parameter in group] for group in groups]
 
-    def is_ready_for(self, parameters: Iterable[Tensor]) -> bool:
-        """Say whether these can be stepped as they are divided. Each has a gradient."""
-        for parameter in parameters:
-            share = self._shares.get(id(parameter))
-            if share is None or share.address != parameter.data_ptr():
-                return False
-            if share.is_cut and _is_sparse(parameter):
-                return False
-        return True
+    def adopt(self, parameters: Mapping[Any, Tensor], states: dict[Any, State]) -> None:
+        """Divide those that have a state under their key, and leave this rank's part of it."""
+        present = {key: parameter for key, parameter in parameters.items() if states.get(key)}
+        for is_trained in (True, False):  # Each by themselves, to even out the work as well.
+            self._divide(
+                {k: p for k, p in present.items() if p.requires_grad == is_trained}, states
+            )
 
-    def admit(self, parameters: Iterable[Tensor], states: dict[Any, State], call: Call) -> None:
-        """Get ready for these. One that can no longer be cut as it is gets divided again."""
-        due = {id(parameter): parameter for parameter in parameters}
+    def _is_ready(self, parameter: Tensor) -> bool:
+        share = self.get(parameter)
+        if share is None or share.address != parameter.data_ptr():
+            return False
+        return not (share.is_cut and _is_sparse(parameter))
+
+    def _make_ready(self, due: dict[int, Tensor], states: dict[Any, State], call: Call) -> None:
+        """One that can no longer be cut as it is gets divided again, which is a collective."""
         self._refuse_the_unfit(list(due.values()))
         shares = (self._shares[key] for key in due if key in self._shares)
         unfit = [s for s in shares if not s.fits() or (s.is_cut and _is_sparse(s.parameter))]
@@ -58,14 +67,6 @@ class Ledger:
         self._divide({p: p for key, p in due.items() if key not in self._shares}, states)
         for key in due:
             self._shares[key].bind()
-
-    def adopt(self, parameters: Mapping[Any, Tensor], states: dict[Any, State]) -> None:
-        """Divide those that have a state under their key, and leave this rank's part of it."""
-        present = {key: parameter for key, parameter in parameters.items() if states.get(key)}
-        for is_trained in (True, False):  # Each by themselves, to even out the work as well.
-            self._divide(
-                {k: p for k, p in present.items() if p.requires_grad == is_trained}, states
-            )
 
     def _divide(self, parameters: Mapping[Any, Tensor], states: dict[Any, State]) -> None:
         loads = [0] * self._channel.size

@@ -10,13 +10,11 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import chain
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 from abreast.comm.channel import Channel
@@ -26,7 +24,7 @@ from abreast.events import Events
 from abreast.train.parameters import Parameters
 from abreast.train.sharding.kinds import NAME, By, choose_grain, known_grain
 from abreast.train.sharding.ledger import Ledger
-from abreast.train.sharding.share import Share
+from abreast.train.sharding.plan import Plan, situation
 from abreast.train.sharding.state import Parts, join
 from abreast.uncompiled import uncompiled
 
@@ -70,10 +68,11 @@ class _Hooks:
         self._ledger = Ledger(self._channel, sharding.parameters, by)
         self._loading = self._ledger
         self._steps = self._loads = 0
-        self._due: list[Share] = []
-        """The parameters that the step under way moves."""
+        self._plan: Plan | None = None
+        self._situation: object = None
+        """The one for which the plan was made."""
         self._pieces: list[tuple[Tensor, Tensor]] = []
-        """The views that take the place of some of them, each with its parameter."""
+        """In the step under way, each view of weights with the parameter that it stands for."""
         self._stand_in = object.__new__(type(optimizer))
         """Empty between steps, and always the same object, or a compiled step compiles anew."""
 
@@ -124,19 +123,19 @@ class _Hooks:
     def _narrow(self, stand_in: Optimizer, optimizer: Optimizer) -> None:
         """Give `stand_in` this rank's part of each parameter that has a gradient, and its state."""
         groups = optimizer.param_groups
-        due = [[p for p in group["params"] if p.grad is not None] for group in groups]
-        if not self._ledger.is_ready_for(chain(*due)):
-            self._ledger.admit(chain(*due), optimizer.state, self._call(_STEP, []))
+        now = situation(groups)
+        if self._plan is None or now != self._situation or self._plan.cuts_a_sparse_gradient():
+            due = [[p for p in group["params"] if p.grad is not None] for group in groups]
+            call = self._call(_STEP)
+            self._plan = Plan(self._channel, self._ledger.admit(due, optimizer.state, call), call)
+            self._situation = now
 
         state = defaultdict(dict, optimizer.state)
         vars(stand_in).update(vars(optimizer), state=state, param_groups=[])
-        self._due, self._pieces = [], []
-        for group, parameters in zip(groups, due, strict=True):
-            self._due += (shares := self._ledger.shares_of(parameters))
+        self._pieces = []
+        for group, shares in zip(groups, self._plan.own, strict=True):
             own, copy = [], self._may_write_to_gradients(optimizer, group)
             for share in shares:
-                if share.own is None:
-                    continue
                 weights = parameter = share.parameter
                 if share.is_cut or copy:
                     assert parameter.grad is not None
@@ -156,31 +155,15 @@ class _Hooks:
             piece.grad = None
             if piece in stand_in.state:
                 stand_in.state[parameter] = stand_in.state.pop(piece)
+        optimizer.state.clear()
         optimizer.state.update(stand_in.state)
         if not self._is_known:
             _keep_changes(stand_in, optimizer)
         vars(stand_in).clear()
-        settings = () if self._steps % _COMPARE_SETTINGS_EVERY else _settings(optimizer)
+        settings = () if self._steps % _COMPARE_SETTINGS_EVERY else tuple(_settings(optimizer))
         self._steps += 1
-        self._share_weights(self._call(_STEP, self._due, *settings))
-
-    def _share_weights(self, call: Call) -> None:
-        rows: list[list[Tensor]] = [[] for _ in range(self._channel.size)]
-        copies = []
-        for share in self._due:
-            for rank, row in share.rows:
-                rows[rank].append(row)
-            if share.has_gaps:
-                weights = share.parameter.detach()
-                copies.append((weights, copy := weights.contiguous()))
-                rows[share.cuts[0].rank].append(copy)
-        if any(rows):
-            self._channel.spread(call, rows)
-        else:
-            self._channel.exchange(call)
-        for weights, copy in copies:
-            weights.copy_(copy)
-        increment_version([share.parameter for share in self._due])
+        assert self._plan is not None
+        self._plan.spread(settings)
 
     def _may_write_to_gradients(self, optimizer: Optimizer, group: dict[str, Any]) -> bool:
         """Some kernels work in `.grad`, which must stay equal on all ranks. They get a copy."""
@@ -198,7 +181,8 @@ class _Hooks:
         shares = list(divided.values())
         is_wanted = self._channel.rank == 0 or not self._sharding.is_saving
         states = {key: state for key, state in saved["state"].items() if key not in divided}
-        wholes = join(self._channel, self._call(_SAVE, shares), shares, optimizer.state)
+        call = self._call(_SAVE, *(share.fact for share in shares))
+        wholes = join(self._channel, call, shares, optimizer.state)
         for number, whole in zip(divided, wholes, strict=True):
             if whole and is_wanted:  # On the host, since the device may have no room for it.
                 states[number] = {key: _on_host(value) for key, value in whole.items()}
@@ -212,15 +196,14 @@ class _Hooks:
         self._loading.adopt(_numbered(optimizer, saved), saved["state"])
 
     def _after_load(self, optimizer: Optimizer) -> None:
-        self._ledger = self._loading
+        self._ledger, self._plan = self._loading, None
         self._loads += 1
         optimizer.state = Parts(dict, optimizer.state)
 
     # Mistakes
 
-    def _call(self, name: str, shares: list[Share], *facts: tuple[str, str]) -> Call:
-        loads = ("calls of load_state_dict", str(self._loads))
-        return Call(name, (loads, *facts, *[share.fact for share in shares]), _ALIKE)
+    def _call(self, name: str, *facts: tuple[str, str]) -> Call:
+        return Call(name, (("calls of load_state_dict", str(self._loads)), *facts), _ALIKE)
 
     def _enter(self, name: str) -> None:
         self._refuse_alone(name)

@@ -24,6 +24,7 @@ class Share:
         self.parameter, self.cuts, self.is_cut = parameter, cuts, len(cuts) > 1
         self.own = next((cut for cut in cuts if cut.rank == rank), None)
         self._shape, self._order = parameter.shape, memory_order(parameter)
+        self._strides = parameter.stride()
         self.has_gaps = self._order is None
         """Then it is not cut, and its rows are copies."""
         story = f"{parameter.dtype} {tuple(self._shape)} from rank {cuts[0].rank} on"
@@ -58,7 +59,12 @@ class Share:
     def own_part(self, tensor: Tensor) -> Tensor:
         """Return this rank's part of such a tensor: all of it, in its shape, unless it is cut."""
         assert self.own is not None
-        return self._row(tensor)[self.own.start : self.own.stop] if self.is_cut else tensor
+        if not self.is_cut:
+            return tensor
+        _, start, stop = self.own
+        if tensor.stride() == self._strides:  # The same as below, in one call.
+            return tensor.as_strided((stop - start,), (1,), int(tensor.storage_offset()) + start)
+        return self._row(tensor)[start:stop]
 
     def piece(self, gradient: Tensor, *, copy: bool) -> Tensor:
         """Return this rank's weights, with its part of `gradient` (or a copy) for `.grad`."""
