@@ -1,5 +1,6 @@
 """`abreast.launch`, and the report that it shares with the command."""
 
+import gc
 import os
 import signal
 import sys
@@ -65,6 +66,23 @@ def test_the_message_of_an_exit_is_in_the_report():
 def test_a_result_that_cannot_travel_is_explained():
     with pytest.raises(abreast.RankFailed, match="the World that the function returned cannot be"):
         launch(abreast.init, n=2)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="its collector works otherwise")
+def test_full_collections_are_put_off_at_the_start_and_then_come_back():
+    def work():
+        def count_full_passes():
+            before = gc.get_stats()[2]["collections"]
+            kept.append([[] for _ in range(300_000)])
+            return gc.get_stats()[2]["collections"] - before
+
+        kept = []
+        early = count_full_passes()
+        sys.modules["abreast.launch.garbage"].process_time = lambda: 11
+        return early, count_full_passes(), gc.callbacks
+
+    ((early, late, callbacks),) = abreast.launch(work, n=1)
+    assert early == 0 and late > 0 and not callbacks
 
 
 def test_a_rank_that_returns_nothing_is_named():

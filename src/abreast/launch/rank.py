@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from abreast.launch import link
+from abreast.launch.garbage import put_off_full_collections
 from abreast.launch.prompts import forward_input
 from abreast.launch.report import pass_to_hook
 
@@ -79,4 +80,5 @@ if __name__ == "__main__":
     # `-m` put the working directory first on the path, where `python train.py` would not.
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
+    put_off_full_collections()
     sys.exit(main(sys.argv[1:]))
