@@ -23,6 +23,11 @@ def test_many_tensors_are_copied_and_added_whatever_their_strides():
     assert all(map(torch.equal, targets, [2 * source for source in sources]))
 
 
+def test_the_largest_of_each_keeps_a_nan():
+    tensors = [torch.tensor([1.0, -3.0]), torch.tensor([torch.nan, 2.0]), torch.tensor(-torch.inf)]
+    assert str([float(t) for t in private.largest_of_each(tensors)]) == "[3.0, nan, inf]"
+
+
 def test_a_callback_runs_at_the_end_of_its_own_backward_pass():
     a, b, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
 

@@ -31,6 +31,11 @@ def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
         torch._foreach_add_(list(targets), list(terms))
 
 
+def largest_of_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return the largest magnitude in each of many tensors, or NaN, in one call."""
+    return torch._foreach_norm(list(tensors), torch.inf) if tensors else ()
+
+
 def backward_pass_id() -> int:
     """Tell the running backward pass from every other."""
     return torch._C._current_graph_task_id()  # type: ignore[attr-defined,no-any-return,unused-ignore]

@@ -199,7 +199,7 @@ class World:
             steps: Run on across epochs until `loader.step` is this.
             sampler: The order of all ranks together, as is `batch_sampler`.
             seed: By default, the World's.
-            progress: Show a progress bar. By default, only on a terminal.
+            progress: False for no bar or lines. True adds a first and a last line to a log.
             dataloader_options: Those of torch's `DataLoader`. `num_workers` is per process, and
                 `collate_fn` sees one piece.
         """
@@ -242,14 +242,24 @@ class World:
 
     # Models
 
-    def replicate(self, model: _Value, *, sync_batch_norm: bool = True) -> _Value:
+    def replicate(
+        self,
+        model: _Value,
+        *,
+        sync_batch_norm: bool = True,
+        reduce_dtype: torch.dtype | None = None,
+    ) -> _Value:
         """Move a module or a parameter to `device`, copy rank 0's values, and return it unwrapped.
 
-        From then on its gradients are combined over ranks. With `sync_batch_norm=False`,
-        BatchNorm normalises each piece by itself. A `GradScaler` is readied for a rank with no
-        piece.
+        From then on its gradients are combined over ranks.
+
+        Args:
+            model: Or a `GradScaler`, which is readied for a rank with no piece.
+            sync_batch_norm: If False, BatchNorm normalises each piece by itself.
+            reduce_dtype: Round gradients to this dtype for their way between hosts or GPUs.
+                `torch.bfloat16` halves the traffic.
         """
-        self._replicas.add(model, sync_batch_norm)
+        self._replicas.add(model, sync_batch_norm, reduce_dtype)
         return model
 
     @uncompiled

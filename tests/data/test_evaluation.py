@@ -142,3 +142,24 @@ def test_meters_match_by_key(transport):
 
     later = {"exact": 0.1, "cancels": 2, "overflow": math.inf}
     assert launch(main, n=2, transport=transport) == [({"a": 2, "b": 20, "c": 7}, later)] * 2
+
+
+def test_a_meter_in_a_checkpoint_goes_on_at_another_count(tmp_path):
+    values = torch.rand(20, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+    def main(stop):
+        world = abreast.init(seed=0)
+        meter, loader = world.meter(), world.loader(values, 5)
+        assert (len(loader.dataset), loader.batch_size) == (20, 5)
+        saver = world.checkpointer(tmp_path, {"meter": meter, "loader": loader})
+        saver.restore()
+        for batch in loader:
+            for piece in batch:
+                meter.add({"x": piece.mean()})
+            if loader.step == stop:
+                saver.save()
+                break
+        return meter.mean()["x"]
+
+    assert launch(main, 2, n=3) == [pytest.approx(values[:10].mean().item(), abs=1e-15)] * 3
+    assert launch(main, None, n=2) == [pytest.approx(values.mean().item(), abs=1e-15)] * 2

@@ -130,3 +130,21 @@ def test_training_inside_on_main_leaves_the_ranks_in_step():
         return world.on_main(gradient), gradient()
 
     assert launch(main, n=2) == [(2, 2)] * 2
+
+
+@both_transports
+@pytest.mark.parametrize("bitwise", [False, True])
+def test_a_steps_gradient_and_pieces_are_freed_without_the_collector(transport, bitwise):
+    def main():
+        world = abreast.init(bitwise=bitwise)
+        model, references = world.replicate(nn.Linear(2, 2)), []
+        gc.disable()
+        for batch in world.loader(torch.ones(40, 2), 4, micro_batch_size=2):
+            for x in batch:
+                model(x).sum().backward()
+                references += [weakref.ref(x), weakref.ref(model.weight.grad)]
+            references.append(weakref.ref(model.weight.grad))
+            model.zero_grad()
+        return [place for place, reference in enumerate(references[:-6]) if reference() is not None]
+
+    assert launch(main, n=2, transport=transport) == [[], []]

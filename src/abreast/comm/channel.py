@@ -28,10 +28,12 @@ _ALONE = range(1)
 _ON_DEVICE = Call("a collective on the device")
 
 
-class Overlap(Protocol):
+class Starter(Protocol):
     """Starts sums on the lane as a backward pass goes, so at different moments on each rank."""
 
-    started: int
+    @property
+    def started(self) -> int:
+        """How many it has started."""
 
     def catch_up(self, started: int) -> None:
         """Start sums, ready or not, until there are this many."""
@@ -66,7 +68,7 @@ class Channel:
         self._transport: Any = transport
         self._seal = Seal(None if transport is None or transport.is_private else secret)
         self.lane, self._accelerator = lane, accelerator
-        self.overlap: Overlap | None = None
+        self.overlap: Starter | None = None
         self.round_began: Event[[int, Call | None]] = Event()
         """This rank enters the round of this number. With no call, it goes on with the last."""
         self.round_ended: Event[[int]] = Event()

@@ -13,8 +13,8 @@ from abreast.data.stream import StreamSource
 from abreast.errors import ConfigError, call_site, whole_number
 
 _WHOLE_DATASET = """\
-abreast divides each batch among the ranks itself. Give it the dataset, and the size of the whole
-batch:
+abreast divides each batch among the ranks itself.
+Give it the dataset, and the size of the whole batch:
 
     loader = world.loader(dataset, batch_size=256, shuffle=True)
 

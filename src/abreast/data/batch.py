@@ -118,7 +118,11 @@ class Batch:
             dealt.indices is not None,
             dealt.leader,
         )
-        events.loop_began.emit(loop)
+        try:
+            events.loop_began.emit(loop)
+        except BaseException:
+            events.loop_left.emit(loop)
+            raise
         repeat, rows, common = self._loops, scope.rows, Snapshot(channel.device)
         scope.loop = self._loop = loop
         is_through = False

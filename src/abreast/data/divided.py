@@ -34,7 +34,7 @@ class DividedSource:
     """Its position counts batches, since the ranks' samples have no common order."""
 
     batch_size: int | None = None
-    may_differ = False
+    may_differ = reads_ahead = False
 
     def __init__(
         self,
@@ -48,6 +48,7 @@ class DividedSource:
         self._channel, self._iterable, self._size = channel, iterable, size or _first_length
         self._accumulate = whole_number("accumulate", accumulate, least=1)
         self._epoch = 0
+        self.dataset = getattr(iterable, "dataset", iterable)
 
     def identity(self) -> dict[str, Any]:
         return {"order": "divided", "ranks": self._channel.size, "accumulate": self._accumulate}

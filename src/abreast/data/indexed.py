@@ -88,16 +88,17 @@ class IndexedSource:
         collate: Callable[[list[Any]], Any] | None,
         options: dict[str, Any],
     ) -> None:
-        self._dataset, self.batch_size = dataset, batch_size
+        self.dataset, self.batch_size = dataset, batch_size
         self._shuffle, self._drop_last = shuffle, drop_last
         self._sampler, self._batch_sampler = sampler, batch_sampler
         self.may_differ = sampler is not None or batch_sampler is not None
         self._fetcher = _Fetcher(dataset, collate)
         self._workers = Workers(self._fetcher, dataset, options)
+        self.reads_ahead = self._workers.count > 0
 
     def identity(self) -> dict[str, Any]:
         order = "sampler" if self.may_differ else "shuffled" if self._shuffle else "in order"
-        return {"length": length_of(self._dataset), "order": order}
+        return {"length": length_of(self.dataset), "order": order}
 
     def count_batches(self) -> int | None:
         if self.batch_size is None:
@@ -111,13 +112,13 @@ class IndexedSource:
         return not batches_in(max(samples - position, 0), self.batch_size, self._drop_last)
 
     def _count_samples(self) -> int | None:
-        return length_of(self._dataset if self._sampler is None else self._sampler)
+        return length_of(self.dataset if self._sampler is None else self._sampler)
 
     def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
         with Snapshot():
             seed_all(place.key(Purpose.SAMPLER))
             inner = getattr(self._batch_sampler, "sampler", None)
-            forward_epoch(place.epoch, self._dataset, self._sampler, self._batch_sampler, inner)
+            forward_epoch(place.epoch, self.dataset, self._sampler, self._batch_sampler, inner)
         self._fetcher.epoch = place.epoch
         # The workers run ahead through one copy of the plan, and we follow through the other.
         ahead, plan = tee(
@@ -164,7 +165,7 @@ class IndexedSource:
                 yield indices
 
     def _own_batches(self, place: Place) -> Iterator[tuple[int, list[Any]]]:
-        size, step, key = len(self._dataset), self.batch_size, place.key(Purpose.SHUFFLE)
+        size, step, key = len(self.dataset), self.batch_size, place.key(Purpose.SHUFFLE)
         assert step is not None
         stride = max(_INDICES_AT_ONCE // step, 1) * step
         for first in range(place.position, size, stride):

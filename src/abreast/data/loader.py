@@ -13,7 +13,7 @@ from abreast.comm.fingerprint import Call
 from abreast.data.batch import Batch
 from abreast.data.progress import Progress
 from abreast.data.source import Dealer, Dealt, Place, Source
-from abreast.data.transfer import to_device
+from abreast.data.transfer import on_device
 from abreast.errors import ConfigError, warn, whole_number
 from abreast.events import Events
 from abreast.order.plan import count_passes
@@ -64,6 +64,16 @@ class Loader:
         self._cursor = _Cursor(Place(seed, 0), 0)
         self._loads = 0
         self._has_warned = False
+
+    @property
+    def dataset(self) -> Any:
+        """What it reads. For `world.batches`, this rank's iterable or that one's dataset."""
+        return self._source.dataset
+
+    @property
+    def batch_size(self) -> int | None:
+        """The samples in a full batch, on all ranks together, if that is known beforehand."""
+        return self._source.batch_size
 
     @property
     def epoch(self) -> int:
@@ -159,7 +169,7 @@ class Loader:
                 progress.advance(dealt.size)
 
         self._events.batch_wanted.emit(self)
-        with closing(source.read(cursor.place, dealer)) as batches:
+        with closing(self._read(cursor.place, dealer)) as batches:
             for dealt in batches:
                 if source.may_differ:
                     channel.survey(same_order(_NAME, dealt.digest))
@@ -168,7 +178,7 @@ class Loader:
                 batch = Batch(
                     channel,
                     self._events,
-                    to_device(dealt, channel.device),
+                    dealt,
                     step=step,
                     micro_batch_size=self._micro_batch_size,
                     on_done=partial(advance, dealt, step),
@@ -201,10 +211,14 @@ class Loader:
         dealer = Dealer(channel.rank, channel.size, self._micro_batch_size, whole=True)
         progress = self._progress.another()
         progress.begin("map", 0, self._source.count_batches())
-        with closing(progress), closing(self._source.read(cursor.place, dealer)) as batches:
+        with closing(progress), closing(self._read(cursor.place, dealer)) as batches:
             for dealt in batches:
-                yield to_device(dealt, channel.device)
+                yield dealt
                 progress.advance(dealt.size)
+
+    def _read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
+        source = self._source
+        return on_device(source.read(place, dealer), self._channel.device, source.reads_ahead)
 
     def _agree(self, name: str, cursor: _Cursor) -> None:
         identity = self._source.identity()

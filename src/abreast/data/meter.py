@@ -10,14 +10,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from abreast.comm import readback
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
+from abreast.comm.readback import Readback
 from abreast.comm.reductions import as_count
 from abreast.errors import ConfigError, call_site
 
 _MEAN = Call("meter.mean()")
+_STATE = Call("meter.state_dict()")
 _MOST_PENDING = 1024
 
+_Entries = list[tuple[Hashable, Any, Any]]
+"""Keys, with a value and a count each."""
 _Sums = dict[Any, tuple[Fraction, Fraction, float]]
 """For each key: the weighted sum of finite values, the sum of weights, the sum of other values."""
 
@@ -27,8 +32,7 @@ class Meter:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._pending: list[tuple[Hashable, Any, Any]] = []
-        self._sums: _Sums = {}
+        self.reset()
 
     def add(self, values: Mapping[Any, Any], count: float | Tensor | None = None) -> None:
         """Record means over `count` things: by default the piece's samples, or else one.
@@ -46,23 +50,45 @@ class Meter:
 
     def mean(self) -> dict[Any, float]:
         """Return each key's mean since the last reset, over the ranks that had it. A collective."""
-        self._channel.enter(_MEAN.name)
-        self._settle()
-        sums: _Sums = {}
-        for theirs in self._channel.gather(_MEAN, self._sums):
-            for key, terms in theirs.items():
-                _accumulate(sums, key, *terms)
         return {
             key: (other or float(total / weight)) if weight else math.nan
-            for key, (total, weight, other) in sums.items()
+            for key, (total, weight, other) in self._gather(_MEAN).items()
         }
 
     def reset(self) -> None:
-        self._pending, self._sums = [], {}
+        self._pending: _Entries = []
+        self._on_the_way: tuple[_Entries, Readback] = [], Readback([])
+        self._sums: _Sums = {}
+
+    def state_dict(self) -> dict[Any, tuple[str, str, float]]:
+        """Return the sums of all ranks, to go on from at any number of them. A collective."""
+        sums = self._gather(_STATE).items()
+        return {key: (str(total), str(weight), other) for key, (total, weight, other) in sums}
+
+    def load_state_dict(self, state: Mapping[Any, tuple[str, str, float]]) -> None:
+        sums = {key: (Fraction(a), Fraction(b), other) for key, (a, b, other) in state.items()}
+        self.reset()
+        if self._channel.rank == 0:
+            self._sums = sums
+
+    def _gather(self, call: Call) -> _Sums:
+        self._channel.enter(call.name)
+        self._settle()
+        self._settle()  # Once to send for the numbers, and once to add them.
+        sums: _Sums = {}
+        for theirs in self._channel.gather(call, self._sums):
+            for key, terms in theirs.items():
+                _accumulate(sums, key, *terms)
+        return sums
 
     def _settle(self) -> None:
-        pending, self._pending = self._pending, []
-        for key, kept, count in pending:
+        """Send for the pending numbers, and add up those that were sent for the last time."""
+        entries, earlier = self._on_the_way
+        tensors = [x for _, *pair in self._pending for x in pair if isinstance(x, Tensor)]
+        self._pending, self._on_the_way = [], (self._pending, Readback(tensors))
+        numbers = iter(earlier.get())
+        for key, *pair in entries:
+            kept, count = (next(numbers) if isinstance(x, Tensor) else x for x in pair)
             value, weight = float(kept), Fraction(as_count(count))
             if math.isfinite(value) or not weight:
                 _accumulate(self._sums, key, weight and weight * Fraction(value), weight, 0.0)
@@ -80,7 +106,7 @@ def _accumulate(
 def _keep(name: str, value: Any) -> Any:
     """Return one real number, or a copy of it that stays on its device for now."""
     if isinstance(value, (Tensor, np.ndarray, np.generic)) and math.prod(value.shape) == 1:
-        if isinstance(value, Tensor) and not value.is_cpu:
+        if isinstance(value, Tensor) and readback.runs_ahead(value.device):
             return value.detach().clone()
         value = value.item()
     if not isinstance(value, (int, float)):

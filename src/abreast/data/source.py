@@ -76,10 +76,13 @@ class Dealer(NamedTuple):
 
 
 class Source(Protocol):
+    dataset: Any
     batch_size: int | None
     """None where the batches' sizes are not known beforehand."""
     may_differ: bool
     """Whether the user's code decides the order, so that ranks must compare their batches."""
+    reads_ahead: bool
+    """Whether workers load before a batch is asked for, so that taking one early shows nowhere."""
 
     def identity(self) -> dict[str, Any]:
         """Return what must be the same for a saved place to mean the same samples."""

@@ -113,6 +113,7 @@ def _digest(samples: list[Any]) -> int:
 
 class StreamSource:
     may_differ = True
+    reads_ahead = False
 
     def __init__(
         self,
@@ -123,7 +124,7 @@ class StreamSource:
         collate: Callable[[list[Any]], Any] | None,
         options: dict[str, Any],
     ) -> None:
-        self._dataset, self._drop_last = dataset, drop_last
+        self.dataset, self._drop_last = dataset, drop_last
         self.batch_size: int | None = batch_size
         self._reader = _Reader(dataset, batch_size, drop_last, collate or default_collate)
         # A stream cannot be divided without being read, and one that divides itself among
@@ -133,10 +134,10 @@ class StreamSource:
         self._readings = count()
 
     def identity(self) -> dict[str, Any]:
-        return {"length": length_of(self._dataset), "order": "stream"}
+        return {"length": length_of(self.dataset), "order": "stream"}
 
     def count_batches(self) -> int | None:
-        return batches_in(length_of(self._dataset), self.batch_size or 1, self._drop_last)
+        return batches_in(length_of(self.dataset), self.batch_size or 1, self._drop_last)
 
     def is_through(self, position: int) -> bool:
         return False

@@ -14,6 +14,7 @@ from abreast.comm.fingerprint import Call
 from abreast.errors import OutOfStep, call_site, rank_table
 from abreast.torch_private import add_each
 from abreast.train.buckets import Buckets
+from abreast.train.parcels import Plan, Shipment, divide, may_overflow, plan_for
 from abreast.train.tree import Span, additions, fold
 
 Gradients = dict[int, Tensor]
@@ -87,8 +88,13 @@ def widen(gradient: Tensor) -> Tensor:
 class Exchange:
     """Each method is a collective that uses up its input."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel, self._buckets = channel, Buckets(channel)
+    def __init__(self, channel: Channel, wires: Mapping[int, torch.dtype]) -> None:
+        self._channel, self._wires, self._buckets = channel, wires, Buckets(channel)
+
+    def plan(self, parameters: Mapping[int, Tensor], held: Union) -> Plan:
+        """Return the parcels in which `weighted_sum` sends these gradients, if it has a lane."""
+        lane = self._channel.lane
+        return plan_for(lane, parameters, held.dense, self._wires) if lane else ()
 
     def weighted_sum(
         self,
@@ -96,8 +102,31 @@ class Exchange:
         own: Gradients,
         held: Union,
         scale: float,
+        divisor: float | Tensor = 1,
+        shipment: Shipment | None = None,
     ) -> Gradients:
-        """Return the sum over ranks of `scale` times `own`."""
+        """Return the sum over ranks of `scale` times `own`, over a `divisor` that all agree on.
+
+        `shipment` is that sum's, if it is already under way.
+        """
+        plan = self.plan(parameters, held) if self._channel.size > 1 else ()
+        # Parcels may leave before the divisor is known, so they are divided when they are back.
+        if not isinstance(divisor, Tensor) and (not plan or may_overflow(plan)):
+            scale, divisor = scale / divisor, 1
+        shipped: Gradients = {}
+        if plan:
+            shipment = shipment or Shipment(self._channel, plan)
+            shipment.start(own, scale, len(plan))
+            shipped = shipment.finish(divisor)
+            held = Union(tuple([n for n in held.dense if n not in shipped]), held.sparse)
+        rest = self._sum_in_place(parameters, own, held, scale)
+        if isinstance(divisor, Tensor) or divisor != 1:
+            rest = {number: divide(gradient, divisor) for number, gradient in rest.items()}
+        return rest | shipped
+
+    def _sum_in_place(
+        self, parameters: Mapping[int, Tensor], own: Gradients, held: Union, scale: float
+    ) -> Gradients:
         if self._channel.size == 1:
             return own if scale == 1 else {n: gradient.mul_(scale) for n, gradient in own.items()}
         dense, sparse = held

@@ -17,7 +17,7 @@ from abreast.train.accumulation import Accumulation, own_gradients
 from abreast.train.exchange import Exchange, holdings, union
 from abreast.train.health import Health
 from abreast.train.parameters import Parameters
-from abreast.train.weighting import Tally, is_counted, mixed_weightings, run_backward, unit_for
+from abreast.train.weighting import Tally, mixed_weightings, run_backward, unit_for
 
 _END = Call("the end of a backward pass")
 
@@ -136,20 +136,21 @@ class FlatGradient:
         channel.enter(_END.name)
         parameters = counted.parameters if counted else self._parameters.alive()
         own = counted.take() if counted else own_gradients(parameters, touched & parameters.keys())
-        note: dict[str, Any] = {"held": holdings(parameters, [own]), "weighting": tally.report()}
-        self._health.examine(note, [own], None)
+        note: dict[str, Any] = {"held": holdings(parameters, [own])}
+        tally.report(note)
+        self._health.examine(note, [own], None, f"backward pass {self._averages}")
         self.closing.emit(note)
         notes = channel.survey(_END, note, tally.count or 0.0)
-        self._health.judge(notes, f"backward pass {self._averages}")
+        self._health.judge(notes)
         self._averages += 1
 
         held = union(notes.about("held"))
-        total = is_counted(notes.about("weighting").values()) and notes.total
+        total = tally.total(channel, notes)
         if counted is None:
             # Where only other ranks added to a gradient, this one still brings what it had.
             missed = {*held.dense, *held.sparse} - own.keys()
             own |= own_gradients(parameters, missed)
-        scale = counted.unit / (total or 1) if counted else 1 / channel.size
+        scale = counted.unit / float(total or 1) if counted else 1 / channel.size
         steady = self._bitwise and counted is None
         combine = self._exchange.steady_mean if steady else self._exchange.weighted_sum
         result = combine(parameters, own, held, scale)

@@ -16,6 +16,7 @@ from abreast.train.exchange import Exchange
 from abreast.train.flat import FlatGradient
 from abreast.train.health import Health
 from abreast.train.looped import LoopGradient
+from abreast.train.overlap import Overlap
 from abreast.train.parameters import Parameters
 from abreast.train.weighting import run_backward
 
@@ -30,7 +31,8 @@ class Gradients:
         bitwise: bool,
     ) -> None:
         self._channel, self._parameters, self._health = channel, parameters, health
-        self._exchange = Exchange(channel)
+        self._exchange = Exchange(channel, parameters.wires)
+        self._overlap = Overlap(channel) if channel.lane and not bitwise else None
         self.flat = FlatGradient(channel, parameters, self._exchange, health, bitwise)
         self._looped: LoopGradient | None = None
         self._bitwise = bitwise
@@ -58,7 +60,9 @@ class Gradients:
         else:
             scope.settle()
             gradient = self.flat
-        if count is not None:
+        if self._looped is not None and self._looped.can_leave_unread(loss, count):
+            self._looped.backward_unread(loss, count, options)
+        elif count is not None:
             gradient.backward_counted(loss, as_count(count), options)
         else:
             gradient.backward(loss, weight, options)
@@ -75,8 +79,15 @@ class Gradients:
 
     def _begin(self, loop: Loop) -> None:
         self.flat.flush()
+        overlap = None if self._channel.scope.alone else self._overlap
         self._looped = LoopGradient(
-            self._channel, loop, self._parameters, self._exchange, self._health, self._bitwise
+            self._channel,
+            loop,
+            self._parameters,
+            self._exchange,
+            overlap,
+            self._health,
+            self._bitwise,
         )
 
     def _end(self, loop: Loop, notes: Notes) -> None:

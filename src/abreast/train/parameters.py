@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 
+import torch
 from torch import Tensor
 
 from abreast.scope import Scope
@@ -21,6 +22,8 @@ class Parameters:
         self._numbers: dict[int, int] = {}
         self._shared, self._private = count(), count(-1, -1)
         self.names: dict[int, str] = {}
+        self.wires: dict[int, torch.dtype] = {}
+        """The `reduce_dtype` of those that have one."""
         self.on_gradient: Callable[[int, Tensor], None] = lambda number, parameter: None
         """Hears of each addition to a parameter's `.grad`."""
 
@@ -39,6 +42,9 @@ class Parameters:
             parameter.requires_grad_(True)
             parameter.register_post_accumulate_grad_hook(self._hear)
             parameter.requires_grad_(was)
+
+    def set_wire(self, parameter: Tensor, dtype: torch.dtype) -> None:
+        self.wires[self._numbers[id(parameter)]] = dtype
 
     def __contains__(self, parameter: Tensor) -> bool:
         return self._numbers.get(id(parameter), -1) >= 0

@@ -46,18 +46,21 @@ class Replicas:
         self.gradients.flat.closing.listen(lambda note: norms.report(note, None))
         self.gradients.flat.ended.listen(norms.apply)
 
-    def add(self, model: Any, sync_batch_norm: bool) -> None:
+    def add(self, model: Any, sync_batch_norm: bool, reduce_dtype: torch.dtype | None) -> None:
         channel = self._channel
         channel.enter(replicate.NAME)
+        replicate.check_reduce_dtype(reduce_dtype, self._bitwise)
         if isinstance(model, torch.amp.GradScaler):
             replicate.ready_scaler(model, channel.device)
             self._health.expects_overflow |= model.is_enabled()
             return
-        parameters = replicate.move_and_copy(channel, model)
+        parameters = replicate.move_and_copy(channel, model, reduce_dtype)
         # What one rank replicates by itself must not take up numbers that all ranks share.
         private = channel.scope.alone
         for name, parameter in parameters.items():
             self._parameters.add(name, parameter, private)
+            if reduce_dtype is not None and not private:
+                self._parameters.set_wire(parameter, reduce_dtype)
         # One process needs no help with BatchNorm, unless it must round as several do.
         if isinstance(model, nn.Module) and not private:
             if channel.size > 1 or self._bitwise:

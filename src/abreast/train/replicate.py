@@ -31,7 +31,22 @@ def is_distributed_tensor(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def move_and_copy(channel: Channel, model: Any) -> dict[str, Tensor]:
+def check_reduce_dtype(dtype: Any, bitwise: bool) -> None:
+    if dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+        raise ConfigError(
+            f"reduce_dtype at {call_site()} must be torch.bfloat16, torch.float16, torch.float32 "
+            f"or None, not {dtype!r}."
+        )
+    if dtype is not None and bitwise:
+        raise ConfigError(
+            f"reduce_dtype at {call_site()} rounds each rank's part of the gradient, so the bits "
+            "would depend on the number of processes. Leave out either it or bitwise=True."
+        )
+
+
+def move_and_copy(
+    channel: Channel, model: Any, reduce_dtype: torch.dtype | None
+) -> dict[str, Tensor]:
     """Move a module or a parameter to the device, copy rank 0's values, return its parameters."""
     _refuse_the_unfit(model)
     if isinstance(model, Tensor):
@@ -42,7 +57,7 @@ def move_and_copy(channel: Channel, model: Any) -> dict[str, Tensor]:
         parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
     tensors = {name: t for name, t in (parameters | buffers).items() if is_plain(t)}
     facts = tuple((name, describe(tensor)) for name, tensor in tensors.items())
-    channel.exchange(Call(NAME, facts, _SAME_MODEL))
+    channel.survey(Call(NAME, (*facts, ("reduce_dtype", str(reduce_dtype))), _SAME_MODEL))
     if channel.size > 1:
         for group in _groups(list(tensors.values())):
             _copy_from_main(channel, group)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast.answers import Notes
 from abreast.comm.channel import Channel
 from abreast.comm.crossing import upstream
 from abreast.comm.fingerprint import Call
@@ -35,18 +36,24 @@ class Tally:
     def __init__(self) -> None:
         self.count: float | None = None
         """The sum of all `count=`, or None if there was none."""
+        self.unread: list[Tensor] = []
+        """Counts that are not in that sum, since reading them would wait for the device."""
         self.has_other = False
 
-    def report(self) -> tuple[bool, bool]:
-        return self.count is not None, self.has_other
+    def report(self, note: dict[str, Any]) -> None:
+        note["weighting"] = self.count is not None, self.has_other, bool(self.unread)
 
-
-def is_counted(reports: Iterable[Sequence[bool]]) -> bool:
-    """Say whether `count=` was used, given all ranks' reports."""
-    counted, others = map(any, zip(*reports, strict=True))
-    if counted and others:
-        raise mixed_weightings()
-    return counted
+    def total(self, channel: Channel, notes: Notes) -> float | Tensor | None:
+        """Return the sum of all ranks' counts but never 0, or None if `count=` was not used."""
+        counted, others, unread = map(any, zip(*notes.about("weighting").values(), strict=True))
+        if counted and others:
+            raise mixed_weightings()
+        if not unread:
+            return (notes.total or 1) if counted else None
+        total = sum(self.unread, torch.zeros((), dtype=torch.float64, device=channel.device))
+        channel.reduce(None, total, total)
+        total += notes.total
+        return total.masked_fill_(total == 0, 1)
 
 
 def unit_for(channel: Channel, count: float, current: float | None) -> float:
@@ -73,6 +80,30 @@ def run_backward(loss: Tensor, scale: float | Tensor, **options: Any) -> None:
         handles = [node.register_hook(scrub) for node in upstream(loss.grad_fn)]
     try:
         loss.backward(None if scale == 1 else torch.full_like(loss, scale), **options)
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def run_backward_unread(
+    loss: Tensor, scale: Tensor, parameters: Iterable[Tensor], **options: Any
+) -> None:
+    """Like `run_backward`, for a scale that only the device knows, and that may be 0 or large.
+
+    It is applied where the gradient reaches `parameters`, so float16 activations never see it.
+    """
+    is_empty = scale == 0
+
+    def weigh(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        if gradient.is_sparse:
+            return torch.zeros_like(gradient) if is_empty else gradient * scale.item()
+        return (gradient * scale.to(gradient.device)).masked_fill_(is_empty.to(gradient.device), 0)
+
+    handles = [p.register_hook(weigh) for p in parameters if p.requires_grad]
+    try:
+        loss.backward(**options)
     finally:
         for handle in handles:
             handle.remove()

@@ -1,0 +1,41 @@
+"""Bring numbers from an accelerator to the host without waiting for the work queued on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def runs_ahead(device: torch.device) -> bool:
+    """Say whether the host runs ahead of `device`, so that reading a value there stalls it."""
+    return device.type in ("cuda", "xpu")
+
+
+class Readback:
+    """Queues the copy of some tensors of one element each. Call `get` a step or two later."""
+
+    def __init__(self, numbers: Sequence[Tensor]) -> None:
+        places: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+        for place, number in enumerate(numbers):
+            places.setdefault((number.device, number.dtype), []).append(place)
+        self._length = len(numbers)
+        self._copies: list[tuple[list[int], Tensor, torch.Event | None]] = []
+        for (device, _), members in places.items():
+            row = torch.stack([numbers[place].reshape(()) for place in members])
+            # torch pins the memory for such a copy by itself.
+            copy = row.to("cpu", non_blocking=True)
+            event = None if row.is_cpu else torch.accelerator.current_stream(device).record_event()
+            self._copies.append((members, copy, event))
+
+    def get(self) -> list[Any]:
+        """Return the numbers. This waits for their copies, and for nothing queued since."""
+        values: list[Any] = [None] * self._length
+        for members, copy, event in self._copies:
+            if event is not None:
+                event.synchronize()
+            for place, value in zip(members, copy.tolist(), strict=True):
+                values[place] = value
+        return values

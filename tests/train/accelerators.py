@@ -1,0 +1,16 @@
+"""Send CPU ranks down the code paths of GPUs. The backend is then gloo in place of NCCL."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from abreast.comm import connection, readback
+
+
+@contextmanager
+def as_on_gpus():
+    start = connection.Connection._start_default_group
+    with (
+        mock.patch.object(readback, "runs_ahead", lambda device: True),
+        mock.patch.object(connection.Connection, "_start_default_group", lambda *a: start(*a) or 1),
+    ):
+        yield

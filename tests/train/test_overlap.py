@@ -1,0 +1,219 @@
+"""Parcels that leave during the backward pass, on both lanes: a thread's and an accelerator's."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import abreast
+from abreast.comm.accelerator import Accelerator
+from abreast.comm.lane import HostLane
+from abreast.torch_private import backward_pass_id
+from harness import failure, launch
+from tests.train.accelerators import as_on_gpus
+from tests.train.oracle import Job, in_one_process, on_ranks
+
+both_lanes = pytest.mark.parametrize("lane", [HostLane, Accelerator])
+
+
+def on_lane(lane, fn, *args):
+    """Return `fn`'s result, and each parcel's dtype and whether it left within a backward pass."""
+    starts, start = [], lane.start
+
+    def spy(self, row):
+        starts.append((row.dtype, backward_pass_id() >= 0))
+        start(self, row)
+
+    with (
+        as_on_gpus() if lane is Accelerator else nullcontext(),
+        mock.patch.multiple(lane, start=spy, bucket_bytes=40),
+    ):
+        return fn(*args), starts
+
+
+def learn(lane, job, n=3, tolerance=1e-11):
+    """Hold `job` to plain PyTorch. Return what `on_lane` saw on rank 0."""
+    results = launch(on_lane, lane, on_ranks, job, False, n=n, transport="torch")
+    (state, order), starts = results[0]
+    _, expected = in_one_process(job, order)
+    for (theirs, _), _ in results:
+        torch.testing.assert_close(theirs, state, rtol=0, atol=0)
+    torch.testing.assert_close(dict(state), dict(expected), rtol=0, atol=tolerance)
+    return starts
+
+
+class Counted(Job):
+    """A mean over some of the samples, and in some pieces over none."""
+
+    samples, batch_size = 24, 12
+
+    def loss(self, model, x, y):
+        kept = x[:, 0] > 0
+        return ((model(x) - y).square().sum(1) * kept).sum() / kept.sum()
+
+    def count(self, x, y):
+        return (x[:, 0] > 0).sum()
+
+
+class Normalised(Job):
+    def model(self):
+        return super().model().insert(1, nn.BatchNorm1d(6, eps=0.1).double())
+
+
+class TwoPasses(Job):
+    def on_rank(self, world, model, batch):
+        for piece in batch:
+            for _ in range(2):
+                (self.loss(model, *piece) / 2).backward()
+
+
+class Odd(Job):
+    """Weights that are complex, in another memory format, and tied."""
+
+    def model(self):
+        model = nn.Module()
+        model.turn = nn.Parameter(torch.randn(4, dtype=torch.complex128))
+        model.conv = nn.Conv2d(2, 2, (2, 1)).double().to(memory_format=torch.channels_last)
+        model.tied = nn.Linear(2, 2).double()
+        return model
+
+    def loss(self, model, x, y):
+        x = (x * model.turn.conj()).real.view(-1, 2, 2, 1)
+        return (model.tied(model.tied(model.conv(x).flatten(1))) - y).square().mean()
+
+
+@both_lanes
+@pytest.mark.parametrize(
+    "job",
+    [Job(), Job(micro_batch_size=2), Counted(micro_batch_size=2), Normalised(), TwoPasses(), Odd()],
+    ids=["plain", "micro", "counted", "batch norm", "two passes", "odd"],
+)
+def test_parcels_leave_once_during_the_backward_pass(lane, job):
+    starts = learn(lane, job)
+    each = len(starts) // job.steps
+    assert each > 1 and len(starts) == each * job.steps
+    assert sum(early for _, early in starts) >= each * (job.steps - 5)
+
+
+class Routed(Job):
+    """Each sample takes one of three layers, so ranks and steps use different parameters."""
+
+    def model(self):
+        return nn.ModuleList(nn.Linear(4, 2) for _ in range(3)).double()
+
+    def loss(self, model, x, y):
+        rows = (model[int(row[0] > 0) + int(row[0] > 1)](row) for row in x)
+        return (torch.stack(list(rows)) - y).square().mean()
+
+
+class RoutedAndNormalised(Routed):
+    """Ranks have sent different parcels when the backward pass comes to a collective."""
+
+    def model(self):
+        return nn.Sequential(nn.BatchNorm1d(4, eps=0.1).double(), super().model())
+
+    def loss(self, model, x, y):
+        return super().loss(model[1], model[0](x), y)
+
+
+class Surprising(Job):
+    """After a steady start, one rank runs a second backward pass, and later a layer freezes."""
+
+    def before(self, model, step):
+        self.step = step
+        model[0].requires_grad_(step < 10)
+
+    def on_rank(self, world, model, batch):
+        passes = 2 if (self.step, world.rank) == (5, 1) else 1
+        for piece in batch:
+            for _ in range(passes):
+                (self.loss(model, *piece) / passes).backward()
+
+
+@both_lanes
+@pytest.mark.parametrize(
+    "job", [Routed(batch_size=12), RoutedAndNormalised(batch_size=12), Surprising(steps=20)]
+)
+def test_a_wrong_forecast_changes_no_result(lane, job):
+    assert any(early for _, early in learn(lane, job))
+
+
+@both_lanes
+@pytest.mark.parametrize("job", [Job(micro_batch_size=2), Counted(micro_batch_size=2)])
+def test_a_forecast_changes_no_bit(lane, job):
+    def without():
+        with mock.patch("abreast.train.gradients.Overlap", lambda channel: None):
+            return on_ranks(job, False)
+
+    early, starts = launch(on_lane, lane, on_ranks, job, False, n=3, transport="torch")[0]
+    late, late_starts = launch(on_lane, lane, without, n=3, transport="torch")[0]
+    assert any(e for _, e in starts) and not any(e for _, e in late_starts)
+    torch.testing.assert_close(early, late, rtol=0, atol=0)
+
+
+@both_lanes
+def test_loops_without_a_gradient_or_left_early_keep_the_lane_in_step(lane):
+    class Interrupted(Job):
+        def on_rank(self, world, model, batch):
+            if self.step == 6:
+                for _ in batch:
+                    break
+            if self.step == 10:
+                for _ in batch:
+                    pass
+            super().on_rank(world, model, batch)
+
+        def before(self, model, step):
+            self.step = step
+
+    assert any(early for _, early in learn(lane, Interrupted(steps=20)))
+
+
+@both_lanes
+def test_a_rank_that_skips_a_loop_is_out_of_step_before_a_parcel_leaves(lane):
+    class Skipping(Job):
+        def before(self, model, step):
+            if (step, abreast.init().rank) == (6, 1):
+                abreast.init().barrier()
+
+    error = failure(on_lane, lane, on_ranks, Skipping(), False, n=2, transport="torch")
+    assert isinstance(error, abreast.OutOfStep)
+    assert "the start of `for ... in batch`" in str(error)
+
+
+@both_lanes
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_reduce_dtype_rounds_only_what_travels(lane, dtype):
+    rows = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
+
+    def gradients(model, pieces, backward):
+        for piece in pieces:
+            backward(model(piece).square().mean(), count=len(piece) * 1e6)
+        result = [parameter.grad for parameter in model.parameters()]
+        model.zero_grad()
+        return result
+
+    def main():
+        world = abreast.init(seed=0)
+        model = world.replicate(nn.Linear(4, 8), reduce_dtype=dtype)
+        return [gradients(model, b, world.backward) for b in world.loader(rows, 12, steps=6)][-1]
+
+    found, starts = launch(on_lane, lane, main, n=3, transport="torch")[0]
+    torch.manual_seed(0)
+    expected = gradients(nn.Linear(4, 8), [rows], lambda loss, count: loss.backward())
+    assert {wire for wire, _ in starts} == {dtype}
+    torch.testing.assert_close(found, expected, rtol=0, atol=2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("bitwise", "dtype", "complaint"),
+    [(True, torch.bfloat16, "bitwise=True"), (False, "bf16", "must be torch.bfloat16")],
+)
+def test_reduce_dtype_is_refused(bitwise, dtype, complaint):
+    def main():
+        abreast.init(bitwise=bitwise).replicate(nn.Linear(1, 1), reduce_dtype=dtype)
+
+    error = failure(main, n=1)
+    assert isinstance(error, abreast.ConfigError) and complaint in str(error)
