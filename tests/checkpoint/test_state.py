@@ -193,7 +193,7 @@ def test_mistakes_are_named(tmp_path):
         loader = world.loader(range(4), 2)
         for words, state, options in [
             ("must map names to things, not be a Linear", model, {}),
-            ("'epoch'] is a int, which cannot be restored in place", {"epoch": 0}, {}),
+            ("'epoch'] is of type int, which cannot be restored in place", {"epoch": 0}, {}),
             ("Pass that object itself", {"model": model.state_dict()}, {}),
             ("'a/b' cannot name an entry", {"a/b": model}, {}),
             ("'_abreast' cannot name an entry", {"_abreast": model}, {}),

@@ -18,6 +18,7 @@ from abreast.checkpoint.transfer import from_main
 from abreast.checkpoint.writer import Job
 from abreast.comm.fingerprint import Call
 from abreast.comm.turns import run_on_main
+from abreast.comm.watch.watchdog import say
 from abreast.data.loader import Loader
 from abreast.errors import CheckpointError, ConfigError, call_site, name_ranks, warn, whole_number
 
@@ -119,6 +120,9 @@ class Checkpointer:
         self._pending = (self._step(), state) if own["in_epoch"] else None
         self._saved_step = self._step() if name is None else None
         self._start_interval()
+        if name is None and channel.rank == 0:
+            step = "" if self.loader is None else f" at step {self.loader.step}"
+            say(f"resuming{step} from {folder}.")
         return True
 
     def wait(self) -> None:

@@ -31,9 +31,9 @@ def check_state(state: object) -> dict[str, Any]:
             continue
         if not isinstance(thing, MutableMapping):
             raise ConfigError(
-                f"state[{name!r}] is a {type(thing).__name__}, which cannot be restored in place. "
-                "Pass an object with state_dict and load_state_dict (for data, world.loader or "
-                f"world.batches), or keep the value in a dict:\n\n    {_EXAMPLE}"
+                f"state[{name!r}] is of type {type(thing).__name__}, which cannot be restored in "
+                "place. Pass an object with state_dict and load_state_dict (for data, world.loader "
+                f"or world.batches), or keep the value in a dict:\n\n    {_EXAMPLE}"
             )
         if hasattr(thing, "_metadata") or set(thing) == {"state", "param_groups"}:
             raise ConfigError(
@@ -143,7 +143,7 @@ def _of_module(module: Module, saved: Mapping[str, Any]) -> Iterator[str]:
 
 def _of_tensor(key: Any, current: Tensor, saved: Any) -> Iterator[str]:
     if not isinstance(saved, Tensor):
-        yield f"{key!r} was saved as a {type(saved).__name__}, but is a tensor"
+        yield f"{key!r} was saved as {type(saved).__name__}, but is a tensor"
     elif saved.shape != current.shape:
         yield f"{key!r} was saved with shape {tuple(saved.shape)}, but has {tuple(current.shape)}"
 
