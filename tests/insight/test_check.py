@@ -20,7 +20,7 @@ world = abreast.init({init})
 inputs, labels = torch.randn(96, 8), torch.randint(4, (96,))
 {data}
 dataset = TensorDataset(inputs, labels)
-model = world.replicate({model})
+model = {wrap}({model})
 optimizer = {optimizer}
 train = {loader}
 {before}
@@ -37,10 +37,12 @@ optimizer.zero_grad()
 {after}"""
 FLAT = "x, y = batch; F.cross_entropy(model(x), y).backward(); optimizer.step(); model.zero_grad()"
 OWN = "DataLoader(dataset, {}, sampler=DistributedSampler(dataset, world.size, world.rank))"
+DDP = "(nn.parallel.DistributedDataParallel if world.size > 1 else lambda model: model)"
 PADDED = "labels[torch.rand(96) < 0.4] = -100; labels[::4] = 1"
 USUAL = {
     "init": "seed=0",
     "data": "",
+    "wrap": "world.replicate",
     "model": "nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))",
     "optimizer": "torch.optim.Adam(model.parameters(), lr=0.01)",
     "loader": "world.loader(dataset, 20, shuffle=True)",
@@ -92,6 +94,8 @@ RIGHT = {
         "backward": "world.backward(F.cross_entropy(model(x), y), count=(y >= 0).sum())",
     },
     "a flat script": {"loader": OWN.format("24 // world.size"), "step": FLAT},
+    "DDP itself": {"loader": OWN.format("24 // world.size"), "step": FLAT, "wrap": DDP},
+    "a sharded optimizer": {"before": "world.shard_optimizer(optimizer)"},
     "several loaders": {
         "before": "other = iter(world.loader(dataset, 2, steps=99))",
         "late": "for x, y in next(other): model(x).square().mean().backward()",
@@ -109,6 +113,15 @@ def test_rounding_is_no_false_alarm(ask, name):
     assert code == 0, text
     largest = float(re.search(r"largest difference is (\S+) of its size, in the", text)[1])
     assert 0 < largest < (0.04 if name == "autocast" else 2e-5)
+
+
+def test_a_jump_that_rounding_sets_off_is_no_false_alarm(ask):
+    # As at a ReLU's corner: which side a weight is on turns on its last bit.
+    before = "corner = model[0].weight[0, 0].item() * (1 + 1e-7 * (world.size - 2))"
+    late = "model[2].bias.grad *= 1 + 0.01 * (model[0].weight[0, 0].item() > corner)"
+    code, text = ask(before=before, late=late, steps=1)
+    assert code == 0, text
+    assert "The model magnifies rounding" in text
 
 
 def test_bitwise_runs_agree_to_the_bit_and_a_short_script_says_so(ask):
@@ -131,7 +144,12 @@ WRONG = {
     },
     "each run has another seed": {"init": ""},
     "escapes the seed": {"data": "inputs += np.random.default_rng().normal()"},
-    "each rank loads a batch of its own": {"loader": OWN.format(8), "step": FLAT},
+    "each rank loads a batch of its own": {"loader": OWN.format(8), "step": FLAT, "wrap": DDP},
+    "are not replicated": {"loader": OWN.format("24 // world.size"), "step": FLAT, "wrap": ""},
+    "NaN in one run alone": {
+        "loader": "world.loader(dataset, 4)",
+        "backward": "F.cross_entropy(model(x / x.std(0)), y).backward()",
+    },
     "their order depend": {"loader": "world.loader(dataset, 20, shuffle=True, seed=world.size)"},
     "changed before the step": {"late": "for p in model.parameters(): p.grad /= world.size"},
     "the buffer is updated": {
@@ -161,6 +179,8 @@ def test_a_slight_late_mistake_is_placed_at_its_step_and_parameter(ask):
     ("changes", "told"),
     [
         ({"epochs": 0, "before": "print('no data')"}, "took no step.*no data"),
+        ({"backward": "model(x)"}, "no step had a gradient"),
+        ({"data": "inputs[:] = torch.nan"}, "weights are NaN after step 1"),
         ({"init": "sys.exit()"}, "without calling `abreast.init"),
         ({"after": "assert world.rank < 2"}, "failed with 3 processes.*rank 2 raised at train"),
         ({"after": "if world.size > 1: os._exit(0)"}, "with 3 processes, the script ends|failed"),

@@ -6,6 +6,7 @@ import shlex
 import signal
 import sys
 import time
+from importlib.metadata import version
 
 import psutil
 import pytest
@@ -31,6 +32,22 @@ def test_the_supervisor_never_imports_torch(tmp_path):
     done = run([sys.executable, script(tmp_path, supervisor)], cwd=tmp_path)
     assert done.stdout == "[]\n"
     assert "No module named torch.no_such_module" in done.stderr
+
+
+def test_a_plain_run_loads_nothing_that_is_slow_to_import(tmp_path):
+    supervisor = f"""
+        import sys
+        from abreast.cli import main
+        assert main(["run", "-n", "1", {script(tmp_path, "", "empty.py")!r}]) == 0
+        print(sorted({{"abreast.insight", "importlib.metadata", "psutil"}} & set(sys.modules)))
+    """
+    assert run([sys.executable, script(tmp_path, supervisor)]).stdout == "[]\n"
+
+
+def test_the_version_is_shown(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"abreast {version('abreast')}\n"
 
 
 def test_lines_stay_whole_and_logs_keep_everything(tmp_path):
@@ -149,6 +166,20 @@ def test_gpus_are_counted_as_cuda_would(tmp_path, visible, count):
         ("run -n 2 --restarts x train.py", "'x' is not a whole number, 0 or more"),
         ("run -n 2 --log-dir train.py train.py", "cannot write logs in 'train.py'"),
         ("run -n 2 --nproc 2 train.py", "--nproc"),
+        ("run -n 2 --trace train.py", "name a script"),
+        ("run -n 2 --trace train.py train.py", "name a JSON file"),
+        ("run -n 2 --trace run.html train.py", "name a JSON file"),
+        ("run -n 2 --trace . train.py", "it is a folder"),
+        ("run -n 2 --trace train.py/t.json train.py", "cannot write a trace to 'train.py/t.json'"),
+        ("check", "`abreast check -n 2 train.py`"),
+        ("check -n 1,3 missing.py", "'missing.py' does not exist"),
+        ("check -n 1,,3 train.py", "'1,,3' is not a list of whole numbers"),
+        ("check -n 0,2 train.py", "'0,2' is not a list of whole numbers"),
+        ("check -n 1 3 train.py", "'3' does not exist; write the counts as `-n 1,3`"),
+        ("check --steps 0 train.py", "'0' is not a whole number, 1 or more"),
+        ("check --timeout nan train.py", "'nan' is not a number of seconds"),
+        ("doctor -n 1", "'1' is not a whole number, 2 or more"),
+        ("doctor train.py", "unrecognized arguments: train.py"),
     ],
 )
 def test_bad_usage_gets_one_line(tmp_path, monkeypatch, capsys, typed, cause):

@@ -53,5 +53,7 @@ def task_of(options: argparse.Namespace) -> list[str]:
     if not os.path.isfile(words[0]):
         problem = "is a folder" if os.path.isdir(words[0]) else "does not exist"
         hint = "; leave out `python`" if words[0].startswith("python") and words[1:] else ""
+        if options.command == "check" and words[0].isdecimal():
+            hint = "; write the counts as `-n 1,3`"
         raise ConfigError(f"the script {words[0]!r} {problem}{hint}")
     return ["script", *words]

@@ -56,5 +56,9 @@ def _counts(text: str) -> list[int]:
     >>> _counts("2, 3"), _counts("4")
     ([2, 3], [1, 4])
     """
-    counts = [at_least(1)(word) for word in text.split(",")]
+    try:
+        counts = [at_least(1)(word) for word in text.split(",")]
+    except argparse.ArgumentTypeError:
+        problem = f"{text!r} is not a list of whole numbers above 0, such as 1,3"
+        raise argparse.ArgumentTypeError(problem) from None
     return counts if counts[1:] else [1, *counts]

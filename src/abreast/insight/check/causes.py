@@ -59,7 +59,7 @@ _SETTING = """\
 do not scale by it, nor let a schedule follow one rank's own loss or number of batches."""
 
 _NOT_REPLICATED = """\
-the optimizer steps parameters that are not replicated. Unless DDP looks after them, each rank
+the optimizer steps parameters that are not replicated, so each rank
 learns from its own samples alone:
 
     model = world.replicate(Net())"""
@@ -73,6 +73,12 @@ a mean over the piece's samples. Give a summed loss its weight:
 _SCALED = """\
 the gradient is {factor:.3g} times as large, so the loss is scaled by something that depends on
 `world.size`. abreast weights the pieces itself: call `loss.backward()` on the piece's own mean."""
+
+_NAN = """\
+the gradient is NaN in one run alone. A piece is smaller than the batch: look for a mean over
+nothing, or the `std` of one sample. A piece whose `count` is 0 adds nothing:
+
+    world.backward(loss, count=mask.sum())"""
 
 _TOKEN_MEAN = """\
 the pieces' gradients are right, but wrongly weighted: the loss is a mean over something other than
@@ -202,6 +208,8 @@ def _cause_in_tensors(parting: Parting, counts: tuple[int, int]) -> Iterator[str
     if parting.tensors and max(parting.tensors.values()) <= rounding(ours.epsilon):
         yield _NOT_BITWISE
     if parting.of_kind(GRADIENT):
+        if parting.reference.main.is_gradient_nan != parting.other.main.is_gradient_nan:
+            yield _NAN
         if not parting.other.main.is_replicated:
             yield _NOT_REPLICATED
         if (weighting := _wrong_weighting(parting, counts)) is not None:

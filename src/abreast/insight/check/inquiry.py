@@ -40,11 +40,27 @@ def check(
             return Answer(problem.code, f"FAILED: {problem}")
 
 
+def _require_learning(run: Run) -> None:
+    """Runs that learn nothing agree, and that says nothing."""
+    steps, who = [turn.main for turn in run.turns], f"with {processes(run.count)}"
+    if spoilt := next((step for step in steps if step.are_weights_nan), None):
+        raise NoAnswer(
+            f"{who}, the weights are NaN after step {spoilt.number} ({spoilt.site}), so there is "
+            "nothing to compare."
+        )
+    if not any(step.has_gradient for step in steps):
+        raise NoAnswer(
+            f"{who}, no step had a gradient ({steps[0].site}), so there is nothing to compare. "
+            "Call `backward()` before `step()`, and `zero_grad()` after it."
+        )
+
+
 class _Inquiry:
     def __init__(self, runner: Runner, count: int, say: Callable[[str], None]) -> None:
         self._runner, self._say = runner, say
         say(f"running with {processes(count)}")
         self._reference = runner.run(count)
+        _require_learning(self._reference)
         self._was_magnified = False
 
     def answer(self, counts: Sequence[int], steps: int) -> Answer:
@@ -75,7 +91,7 @@ class _Inquiry:
             return self._explain(own[0], repeat, [causes.why_unrepeatable(own[0])])
 
         if partings and not partings[0].is_beyond_doubt:
-            partings = find_partings(reference, run, self._nudged_runs(enough))
+            partings = self._unexcused(run, enough)
             self._was_magnified = True
         counts = reference.count, run.count
         if partings:
@@ -89,12 +105,22 @@ class _Inquiry:
             )
         return None
 
-    def _nudged_runs(self, enough: int | None) -> list[Run]:
-        """A ReLU whose input is within rounding of zero tips over in one of the two directions."""
-        self._say("running twice with weights nudged in their last digits, to see what that does")
-        reference = self._reference
+    def _unexcused(self, run: Run, enough: int | None) -> list[Parting]:
+        """A ReLU whose input is within rounding of zero tips over under one of two opposite nudges.
+
+        Unless they happen to leave that input nearly as it is: hence a second pair.
+        """
+        reference, nudged = self._reference, list[Run]()
         nudge = max(_LEAST_NUDGE, *(turn.intake.epsilon for turn in reference.turns))
-        return [self._runner.run(reference.count, enough=enough, nudge=n) for n in (nudge, -nudge)]
+        for size in (nudge, 2 * nudge):
+            self._say("running twice with the weights' last digits nudged, to see what that does")
+            nudged += [
+                self._runner.run(reference.count, enough=enough, nudge=n) for n in (size, -size)
+            ]
+            partings = find_partings(reference, run, nudged)
+            if not partings or len(partings) > len(nudged[0].turns) / 2:
+                break
+        return partings
 
     def _explain(self, parting: Parting, run: Run, found: Sequence[str]) -> str:
         counts, step = (self._reference.count, run.count), parting.reference.main

@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
@@ -79,7 +79,7 @@ class Probe:
             GRADIENT: {name: witness.looped.get(id(stepped[name]), seen[name]) for name in seen},
             STEPPED: seen,
         }
-        self._settings = _settings(optimizer)
+        self._settings, self._is_gradient_nan = _settings(optimizer), _has_nan(gradients.values())
         self._reference = self._reference_for(turn, gradients)
         thinning = self._reference["thinning"]
         for name, thinned in self._reference["gradients"].items():
@@ -122,7 +122,10 @@ class Probe:
             call_site(),
             torch.initial_seed(),
             self._bitwise,
-            not any(parameter in self._strangers for parameter in self._stepped.values()),
+            witness.shared.issuperset(keys),
+            bool(gradient) or _has_gradient(self._stepped),
+            self._is_gradient_nan,
+            _has_nan(self._stepped.values()),
             self._reference["thinning"],
             witness.intake,
             self._settings,
@@ -157,6 +160,15 @@ class Probe:
                 stream.flush()
         # No exception: a `finally` in the script might save this model over a trained one.
         os._exit(0)
+
+
+def _has_gradient(parameters: Mapping[str, Tensor]) -> bool:
+    """With a closure, there is none until the step has begun."""
+    return any(parameter.grad is not None for parameter in parameters.values())
+
+
+def _has_nan(tensors: Iterable[Tensor]) -> bool:
+    return any(sketch.numbers_of(tensor).isnan().any() for tensor in tensors)
 
 
 def _settings(optimizer: Optimizer) -> dict[str, Any]:

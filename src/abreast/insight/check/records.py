@@ -77,6 +77,9 @@ class Step(NamedTuple):
     seed: int
     bitwise: bool
     is_replicated: bool
+    has_gradient: bool
+    is_gradient_nan: bool
+    are_weights_nan: bool
     thinning: int
     intake: Intake
     settings: dict[str, Any]

@@ -28,12 +28,12 @@ def fold(tensor: Tensor) -> Tensor:
     >>> fold(torch.ones(2 * WIDTH + 1))[:3].tolist()
     [3.0, 2.0, 2.0]
     """
-    return _fold(_numbers(tensor))
+    return _fold(numbers_of(tensor))
 
 
 def sketch(tensor: Tensor, *, exact: bool) -> Sketch:
     """With `exact`, the sketch changes with any one bit."""
-    numbers = _numbers(tensor)
+    numbers = numbers_of(tensor)
     checksum = zlib.crc32(raw(numbers)) if exact else 0
     if not numbers.sum().isfinite():  # An attention mask, or an overflow that a scaler will skip.
         numbers = numbers.nan_to_num(0.0, 0.0, 0.0)
@@ -113,7 +113,8 @@ def _stored(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
-def _numbers(tensor: Any) -> Tensor:
+def numbers_of(tensor: Any) -> Tensor:
+    """Return any kind of tensor as one dense row of floats."""
     tensor = tensor.detach()
     if is_distributed_tensor(tensor):
         tensor = tensor.full_tensor()

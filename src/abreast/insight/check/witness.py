@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import weakref
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from abreast import randomness
 from abreast.comm.channel import Channel
@@ -20,6 +22,7 @@ from abreast.insight.check.records import FLOAT32_EPSILON, Intake
 from abreast.insight.check.sketch import Sketch, fold, sketch
 from abreast.nested import flatten
 from abreast.scope import Loop
+from abreast.train.replicate import is_distributed_tensor
 
 _MOST_PARTS = 32
 
@@ -30,6 +33,10 @@ class Witness:
     def __init__(self, channel: Channel, events: Events, nudge: float, bitwise: bool) -> None:
         self._channel, self._nudge, self._bitwise = channel, nudge, bitwise
         self._models: list[nn.Module | Tensor] = []
+        self._met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._has_replicas = False
+        self.shared: set[int] = set()
+        """The parameters whose gradients abreast or DDP combines."""
         self._nudged: set[int] = set()
         self._hooked: set[int] = set()
         self._epsilon = FLOAT32_EPSILON
@@ -68,6 +75,20 @@ class Witness:
     def _add(self, model: Any) -> None:
         if not self._channel.scope.alone:
             self._models.append(model)
+            self._has_replicas = True
+            self.shared.update(map(id, self.parameters().values()))
+
+    def _adopt(self, module: nn.Module) -> None:
+        """In a script that replicates nothing, the models are the outermost modules that run."""
+        self._met.update(module.modules())
+        parameters = list(module.parameters())
+        if isinstance(module, DistributedDataParallel):
+            self.shared.update(map(id, parameters))
+            module = module.module
+        is_ready = not any(is_distributed_tensor(p) or nn.parameter.is_lazy(p) for p in parameters)
+        if is_ready and any(parameter.requires_grad for parameter in parameters):
+            self._models.append(module)
+            self._wake()
 
     def _start_afresh(self) -> None:
         self._intake = Intake()
@@ -86,7 +107,7 @@ class Witness:
             key = id(parameter)
             if self._nudge and key not in self._nudged:
                 self._nudged.add(key)
-                _nudge(parameter, self._nudge, seed=len(self._nudged))
+                _nudge(parameter, self._nudge, seed=hash((len(self._nudged), abs(self._nudge))))
             if parameter.requires_grad and key not in self._hooked:
                 self._hooked.add(key)
                 parameter.register_hook(partial(self._hear_gradient, key))
@@ -96,6 +117,8 @@ class Witness:
         scope, kind = self._channel.scope, self._channel.device.type
         if scope.alone or not torch.is_grad_enabled():
             return
+        if not self._has_replicas and module not in self._met:
+            self._adopt(module)
         if torch.is_autocast_enabled(kind):
             self._epsilon = max(self._epsilon, torch.finfo(torch.get_autocast_dtype(kind)).eps)
         if scope.loop is None and any(module is model for model in self._models):
