@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import os
 import re
 import signal
@@ -12,6 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import FrameType
 from typing import NamedTuple
 
@@ -36,17 +38,32 @@ class Sighting(NamedTuple):
     stack: str = ""
 
 
-def main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+@contextmanager
+def _main_frame() -> Iterator[FrameType | None]:
+    # On Python 3.11 a look at another thread's frames allocates. A collection at that moment can
+    # let the thread run on, and free the frame. Not `gc.disable`, which that thread may use too.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield sys._current_frames().get(threading.main_thread().ident or 0)
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def main_site() -> str:
+    """Return the line of the user's code at which the main thread is."""
+    with _main_frame() as frame:
+        return call_site(frame)
 
 
 def is_in_debugger() -> bool:
     """Whether the main thread is at a prompt of pdb, or of a debugger that is built on it."""
     # Not any frame of pdb's or bdb's: under `python -m pdb`, the whole script runs above some.
-    return any(
-        frame.f_code.co_name == "interaction" and frame.f_globals.get("__name__") == "pdb"
-        for frame in _callers(main_frame())
-    )
+    with _main_frame() as innermost:
+        return any(
+            frame.f_code.co_name == "interaction" and frame.f_globals.get("__name__") == "pdb"
+            for frame in _callers(innermost)
+        )
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
@@ -55,7 +72,7 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def wait_in_torch(pulse: Pulse, frame: FrameType | None) -> str | None:
+def _wait_in_torch(pulse: Pulse, frame: FrameType | None) -> str | None:
     """Name the call that `frame` is in, if it is one of torch's that waits for other ranks."""
     module = str(frame and frame.f_globals.get("__name__"))
     if module.startswith(_DISTRIBUTED):
@@ -67,24 +84,24 @@ def wait_in_torch(pulse: Pulse, frame: FrameType | None) -> str | None:
 
 def stays_in_torch(pulse: Pulse) -> bool:
     """Whether the main thread is in such a call, and in the same one as at the last look."""
-    frame = main_frame()
-    if frame is None or not wait_in_torch(pulse, frame):
-        return False
-    # A mark on the frame, since a reference to it would keep its tensors alive.
-    is_marked, frame.f_trace_lines = not frame.f_trace_lines, False
-    return is_marked
+    with _main_frame() as frame:
+        if frame is None or not _wait_in_torch(pulse, frame):
+            return False
+        # A mark on the frame, since a reference to it would keep its tensors alive.
+        is_marked, frame.f_trace_lines = not frame.f_trace_lines, False
+        return is_marked
 
 
 def see_self(pulse: Pulse) -> Sighting:
     """From the watchdog's thread, look at the main one."""
-    frame = main_frame()
-    site = call_site(frame)
+    with _main_frame() as frame:
+        site, callers = call_site(frame), list(traceback.walk_stack(frame)) if frame else []
     # A signal handler or a tensor subclass can hold a rank up in the middle of a collective.
     if pulse.is_waiting and (frame is None or is_machinery(frame.f_code.co_filename)):
         return Sighting("waiting", f"waiting in {pulse.call.name if pulse.call else '?'} at {site}")
-    if call := wait_in_torch(pulse, frame):
+    if call := _wait_in_torch(pulse, frame):
         return Sighting("waiting", f"waiting in {call} at {site}")
-    stack = format_frames(traceback.extract_stack(frame), _MOST_FRAMES)
+    stack = format_frames(traceback.StackSummary.extract(reversed(callers)), _MOST_FRAMES)
     return Sighting("busy", f"busy at {site}", "\n".join(stack))
 
 

@@ -19,14 +19,14 @@ from abreast.comm.watch.diagnosis import (
     Sighting,
     describe,
     is_in_debugger,
-    main_frame,
+    main_site,
     see_self,
     stays_in_torch,
 )
 from abreast.comm.watch.hub import SURVEY_SECONDS, Hub, died
 from abreast.comm.watch.pulse import Pulse, Verdict
 from abreast.comm.watch.wire import Wire
-from abreast.errors import AbreastError, RankFailed, call_site
+from abreast.errors import AbreastError, RankFailed
 from abreast.launch import link
 from abreast.launch.report import compose, in_our_name, pass_to_hook, story_of_exception
 
@@ -170,7 +170,7 @@ class Watchdog:
             return
         self._trapped += seconds
         if self._trapped > _SECONDS_TO_GET_OUT:
-            give_up(self._pulse.error_for(verdict, call_site(main_frame())))
+            give_up(self._pulse.error_for(verdict, main_site()))
 
     def _lose_hub(self) -> None:
         if self._closed or self._is_gone:
@@ -183,8 +183,10 @@ class Watchdog:
 
     def _tick(self, seconds: float) -> None:
         pulse = self._pulse
-        self._ticks_in_debugger += is_in_debugger()
         own = pulse.entered + pulse.finished + pulse.work + self._ticks_in_debugger
+        if own == self._last_seen[0] and is_in_debugger():
+            self._ticks_in_debugger += 1
+            own += 1
         self._wire.send("beat", progress=own)
         seen = own, self._progress_of_all
         if seen != self._last_seen or not (pulse.is_waiting or stays_in_torch(pulse)):
