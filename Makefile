@@ -2,14 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
+LAUNCHERS := iproute2 mpich munge openmpi-bin slurm-wlm
 
-.PHONY: demo test test-peers lint bench
+.PHONY: demo test test-cluster test-gpu test-peers lint bench launchers
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses=2 $(ARGS)
+
+test-cluster: $(VENV)/.test launchers
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal tests/hosts $(ARGS)
+
+test-gpu: $(VENV)/.test
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+	$(BIN)/python -m benchmarks gpu
 
 test-peers:
 	bash tests/peers/run $(ARGS)
@@ -22,6 +31,9 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+launchers:
+	@bash .ci/packages $(LAUNCHERS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -9,6 +9,7 @@ namespaces have no names, so two runs never collide. They last as long as a pipe
 is open, so however it ends, they go, with all that runs in them.
 """
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -44,6 +45,14 @@ def why_not():
             return None
     except OSError as error:
         return f"namespaces cannot be made here ({error})"
+
+
+def move_to(pid):
+    """Give this thread, and those that it starts, the network and name of the host with `pid`."""
+    for kind in ("net", "uts"):
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class Host:
