@@ -11,22 +11,26 @@ from benchmarks.timing import command_line, duration, goal, ratio, table
 
 
 def measure(name: str, ranks: int, rounds: int, device: str = "cuda") -> list[str]:
-    makers = {"DDP": rivals.ddp, "ours": rivals.ours}
-    jobs = {
-        label: Rival(partial(make, name), ranks, ranks, device) for label, make in makers.items()
+    makers = {
+        "DDP": rivals.ddp,
+        "ours": rivals.ours,
+        "DDP, rounded": partial(rivals.ddp, bfloat16=True),
+        "ours, rounded": partial(rivals.ours, reduce_dtype=torch.bfloat16),
     }
-    times = take_turns(jobs, rounds, seconds=0.1).values()
-    return [name, *map(duration, times), ratio(*times), goal(*times, least=1)]
+    jobs = {key: Rival(partial(make, name), ranks, ranks, device) for key, make in makers.items()}
+    ddp, ours, *rounded = take_turns(jobs, rounds, seconds=0.1).values()
+    verdict = [ratio(ddp, ours), goal(ddp, ours, least=1)]
+    return [name, duration(ddp), duration(ours), *verdict, ratio(*rounded)]
 
 
 def main() -> None:
-    options = command_line(__doc__, WORKS, rounds=15)
+    options = command_line(__doc__, WORKS, rounds=9)
     if not (devices := torch.cuda.device_count()):
         print("There is no CUDA device here, so nothing was measured.")
         return
     ranks = max(n for n in (1, 2, 4, 8) if n <= devices)  # DDP needs equal shares of a batch.
     print(f"{ranks} x {torch.cuda.get_device_name()}\n")
-    header = ["Model", "DDP", "abreast", "Speed-up", "Goal"]
+    header = ["Model", "DDP", "abreast", "Speed-up", "Goal", "Both reducing in bfloat16"]
     table(header, (measure(name, ranks, options.rounds) for name in options.cases))
 
 

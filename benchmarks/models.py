@@ -82,7 +82,9 @@ def our_step(
     if sharded:
         world.shard_optimizer(optimizer)
     options = {"micro_batch_size": micro_batch_size, "shuffle": True, "steps": 10**9}
-    batches = iter(world.loader(dataset or work.dataset(), work.batch_size, **options))
+    batches = iter(
+        world.loader(dataset or work.dataset(), work.batch_size, **options, progress=False)
+    )
 
     def step() -> None:
         for x, y in next(batches):
