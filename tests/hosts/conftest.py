@@ -10,6 +10,7 @@ from tests.hosts.namespaces import Network, why_not
 from tests.hosts.runs import final_hash
 
 SCRIPT = Path(__file__).with_name("train.py")
+collect_ignore = [SCRIPT.name]  # Looking for doctests would run it.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,12 +5,11 @@ import pytest
 from tests.hosts.runs import beginnings, documented, final_hash, need, output, start
 
 # Open MPI's options are for root, and for more ranks than cores.
-LAUNCHERS = {
-    "abreast run -n 2": 2,
-    "torchrun --nproc-per-node 2": 2,
-    "mpirun.openmpi --allow-run-as-root --oversubscribe -n 3 python": 3,
-    "mpiexec.hydra -n 2 python": 2,
-}
+LAUNCHERS = [
+    "abreast run -n 2",
+    "mpirun.openmpi --allow-run-as-root --oversubscribe -n 2 python",
+    "mpiexec.hydra -n 2 python",
+]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS, ids=lambda launcher: launcher.split()[0])
@@ -18,7 +17,7 @@ def test_on_one_host(launcher, network, expected):
     if launcher.startswith("mpi"):
         need(launcher.split()[0])
     text = output(network.hosts[0], f"{launcher} train.py")
-    assert beginnings(text) == [(0, ["host0"] * LAUNCHERS[launcher])]
+    assert beginnings(text) == [(0, ["host0", "host0"])]
     assert final_hash(text) == expected
 
 

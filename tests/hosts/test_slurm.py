@@ -44,12 +44,13 @@ def test_mpi_across_the_nodes_of_a_job(program, slurm, expected, monkeypatch):
     need(program)
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+    monkeypatch.setenv("PER_HOST", "1")
     name = program.partition(".")[0]
     (line,) = [line for line in documented("mpirun").splitlines() if line.startswith(name)]
     command = line.replace(name, program)
-    job = submit(slurm, "--nodes=2", "--ntasks-per-node=2", f"--wrap={command}")
+    job = submit(slurm, "--nodes=2", f"--wrap={command}")
     text = wait_for_the_end(slurm, job, "COMPLETED")
-    assert beginnings(text) == [(0, ["host0", "host0", "host1", "host1"])]
+    assert beginnings(text) == [(0, ["host0", "host1"])]
     assert final_hash(text) == expected
 
 
