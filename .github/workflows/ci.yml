@@ -39,4 +39,5 @@ jobs:
         run: |
           python -m venv .venv
           .venv/bin/pip install "torch==$TORCH" --index-url https://download.pytorch.org/whl/cpu
+      # Not as root, so the tests that make hosts out of namespaces skip.
       - run: bash .ci/run
