@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from abreast import randomness
 from abreast.randomness import CPU, Snapshot, export_state, import_state, seed_all
 
 
@@ -20,8 +21,13 @@ def any_bit_generator(request):
     np.random.set_bit_generator(before)
 
 
+@pytest.mark.parametrize("quickly", [True, False])
 @pytest.mark.parametrize("earlier", [0, 1, 2])
-def test_a_snapshot_puts_back_everything_even_a_spare_deviate(earlier, any_bit_generator):
+def test_a_snapshot_puts_back_everything_even_a_spare_deviate(earlier, quickly, any_bit_generator, monkeypatch):
+    assert randomness._pythons_twister is not None
+    if not quickly:
+        monkeypatch.setattr(randomness, "_pythons_twister", None)
+
     def start():
         seed_all(2**40 + 1)
         for _ in range(earlier):

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import ctypes
 import random
+import struct
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,9 +19,26 @@ _Item = TypeVar("_Item")
 
 CPU = torch.device("cpu")
 
-# NumPy's Mersenne Twister is 624 words and a position.
+# A Mersenne Twister is 624 words and a position.
 _TWISTER_BYTES = 625 * 4
 _numpy: Any = np.random  # Its stubs lack the functions that swap the bit generator.
+
+
+def _find_pythons_twister() -> Any:
+    """Return the memory of `random`'s generator, if it lies where CPython keeps it.
+
+    `getstate` makes 625 objects of it, which takes fifty times as long as a copy.
+    """
+    start, room = object.__basicsize__, type(_python).__mro__[1].__basicsize__
+    if sys.implementation.name != "cpython" or room < start + _TWISTER_BYTES:
+        return None
+    memory = (ctypes.c_char * _TWISTER_BYTES).from_address(id(_python) + start)
+    *words, position = _python.getstate()[1]
+    return memory if memory.raw == struct.pack("625I", position, *words) else None
+
+
+_python: Any = vars(random)["_inst"]
+_pythons_twister = _find_pythons_twister()
 
 
 def seed_all(seed: int, device: torch.device = CPU) -> None:
@@ -43,14 +62,20 @@ class Snapshot:
         self._device = device
         self._torch = torch.default_generator.get_state()
         self._numpy = _copy_numpy()
-        self._python = random.getstate()
+        if _pythons_twister is None:
+            self._python: Any = random.getstate()
+        else:
+            self._python = _pythons_twister.raw, _python.gauss_next
         if device.type != "cpu":
             self._on_device = torch.get_device_module(device).get_rng_state(device)
 
     def restore(self) -> None:
         torch.default_generator.set_state(self._torch)
         _restore_numpy(self._numpy)
-        random.setstate(self._python)
+        if _pythons_twister is None:
+            random.setstate(self._python)
+        else:
+            _pythons_twister.raw, _python.gauss_next = self._python
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
 

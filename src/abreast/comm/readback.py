@@ -23,12 +23,9 @@ class Readback:
             places.setdefault((number.device, number.dtype), []).append(place)
         self._length = len(numbers)
         self._copies: list[tuple[list[int], Tensor, torch.Event | None]] = []
-        for (device, _), members in places.items():
+        for members in places.values():
             row = torch.stack([numbers[place].reshape(()) for place in members])
-            # torch pins the memory for such a copy by itself.
-            copy = row.to("cpu", non_blocking=True)
-            event = None if row.is_cpu else torch.accelerator.current_stream(device).record_event()
-            self._copies.append((members, copy, event))
+            self._copies.append((members, *_copy(row)))
 
     def get(self) -> list[Any]:
         """Return the numbers. This waits for their copies, and for nothing queued since."""
@@ -39,3 +36,10 @@ class Readback:
             for place, value in zip(members, copy.tolist(), strict=True):
                 values[place] = value
         return values
+
+
+def _copy(row: Tensor) -> tuple[Tensor, torch.Event | None]:
+    if row.is_cpu or not runs_ahead(row.device):
+        return row, None
+    copy = torch.empty_like(row, device="cpu", pin_memory=True).copy_(row, non_blocking=True)
+    return copy, torch.accelerator.current_stream(row.device).record_event()

@@ -78,7 +78,7 @@ class Progress:
             self._report()
 
     def close(self) -> None:
-        if self._due < math.inf:
+        if self._is_open and self._channel.rank == 0:
             # Only time under way counts: short epochs add up, and waiting for a turn does not.
             self._until_line = self._line_due - monotonic()
             if self._bar is not None:
