@@ -23,7 +23,9 @@ def any_bit_generator(request):
 
 @pytest.mark.parametrize("quickly", [True, False])
 @pytest.mark.parametrize("earlier", [0, 1, 2])
-def test_a_snapshot_puts_back_everything_even_a_spare_deviate(earlier, quickly, any_bit_generator, monkeypatch):
+def test_a_snapshot_puts_back_everything_even_a_spare_deviate(
+    earlier, quickly, any_bit_generator, monkeypatch
+):
     assert randomness._pythons_twister is not None
     if not quickly:
         monkeypatch.setattr(randomness, "_pythons_twister", None)

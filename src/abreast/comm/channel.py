@@ -210,16 +210,16 @@ class Channel:
         tensors = [tensor for theirs in parts for tensor in theirs]
         if self.size == 1 or not tensors:
             return
-        if call is not None:
-            self._round(call, self._transport.survey, b"", 0.0)
         accelerator = self._accelerator
         if accelerator and all(accelerator.carries(tensor.device) for tensor in tensors):
+            if call is not None:
+                self._round(call, self._transport.survey, b"", 0.0)
             self._round(None, lambda _: accelerator.spread(parts))
         elif all(tensor.is_cpu for tensor in tensors):
-            self._round(None, lambda _: self._transport.spread(parts))
+            self._round(call, self._transport.spread, parts)
         else:
             staged = [[tensor.detach().cpu() for tensor in theirs] for theirs in parts]
-            self.spread(None, staged)
+            self.spread(call, staged)
             for tensor, copy in zip(tensors, chain(*staged), strict=True):
                 tensor.detach().copy_(copy)
 

@@ -1,4 +1,4 @@
-"""Keep the C library from returning the tree's gradients to the system at every step."""
+"""Keep the C library from returning a step's gradients to the system at every step."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def keep_freed_memory() -> None:
     """Let glibc keep up to 1 GB of free heap, unless the user has tuned it.
 
-    Adding up subtrees frees several gradients at once. That is enough for glibc to shrink the
-    heap, and the next micro-batch then pays a page fault for every 4 KB of its gradient.
+    `zero_grad` frees the whole gradient at once. That is enough for glibc to shrink the heap, and
+    the next backward pass then pays a page fault for every 4 KB of it.
     """
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_tuned:

@@ -34,8 +34,6 @@ class Replicas:
             channel.scope, events, self._parameters, self.gradients.flat, wrappers
         )
         self.sharding = Sharding(channel, events, self._parameters)
-        if bitwise and channel.device.type == "cpu":
-            keep_freed_memory()
 
         events.loop_began.listen(buffers.remember)
         events.loop_closing.listen(buffers.report)
@@ -55,6 +53,8 @@ class Replicas:
             self._health.expects_overflow |= model.is_enabled()
             return
         parameters = replicate.move_and_copy(channel, model, reduce_dtype)
+        if channel.device.type == "cpu":
+            keep_freed_memory()
         # What one rank replicates by itself must not take up numbers that all ranks share.
         private = channel.scope.alone
         for name, parameter in parameters.items():

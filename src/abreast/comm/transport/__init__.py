@@ -91,10 +91,10 @@ class Transport(Protocol):
         ranks have agreed on this call before.
         """
 
-    def spread(self, parts: Sequence[Sequence[Tensor]]) -> None:
+    def spread(self, stamp: bytes | None, parts: Sequence[Sequence[Tensor]]) -> None:
         """Copy, for each rank r, its tensors `parts[r]` into the same tensors on all the others.
 
-        They are contiguous, and the ranks have agreed on this call before.
+        They are contiguous. Without a stamp, the ranks have agreed on this call before.
         """
 
 

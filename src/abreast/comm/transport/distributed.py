@@ -143,7 +143,9 @@ class Gloo(Transport):
             function(list(table))
             out.copy_(table[0])
 
-    def spread(self, parts: Sequence[Sequence[Tensor]]) -> None:
+    def spread(self, stamp: bytes | None, parts: Sequence[Sequence[Tensor]]) -> None:
+        if stamp is not None:
+            self._open(stamp, b"")
         spread_by_gathering(parts, self.rank, self._all_gather)
 
     def close(self) -> None:

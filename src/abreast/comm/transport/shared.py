@@ -109,7 +109,7 @@ class SharedMemory(Transport):
             self._meet()
             out.copy_(result)
 
-    def spread(self, parts: Sequence[Sequence[Tensor]]) -> None:
+    def spread(self, stamp: bytes | None, parts: Sequence[Sequence[Tensor]]) -> None:
         sizes = tuple([tuple([tensor.nbytes for tensor in tensors]) for tensors in parts])
         for moves in _plan_spread(sizes, self._layout.slot_bytes):
             self._side ^= 1
@@ -117,7 +117,11 @@ class SharedMemory(Transport):
             for number, start, offset, length in moves[self.rank]:
                 own = parts[self.rank][number].data_ptr() + start
                 ctypes.memmove(self._base + slots[self.rank] + offset, own, length)
-            self._meet()
+            if stamp is None:
+                self._meet()
+            else:
+                self._first_round(stamp, 0)
+                stamp = None
             for sender, theirs in enumerate(moves):
                 for number, start, offset, length in theirs if sender != self.rank else ():
                     own = parts[sender][number].data_ptr() + start
@@ -200,7 +204,7 @@ _Move = tuple[int, int, int, int]
 @lru_cache(maxsize=16)
 def _plan_spread(sizes: tuple[tuple[int, ...], ...], slot_bytes: int) -> list[list[list[_Move]]]:
     """Return, for each round and each rank, the moves that fill its slot."""
-    rounds = -(-max(map(sum, sizes)) // slot_bytes)
+    rounds = -(-max(map(sum, sizes)) // slot_bytes) or 1
     plan: list[list[list[_Move]]] = [[[] for _ in sizes] for _ in range(rounds)]
     for rank, theirs in enumerate(sizes):
         position = 0

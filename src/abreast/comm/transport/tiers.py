@@ -114,7 +114,7 @@ class Tiers(Transport):
         if self._leaders:
             self._leaders.reduce(None, target, target, op, 1.0)
         if self._local:
-            self._local.spread([[] if place else [target] for place in self._local.order])
+            self._local.spread(None, [[] if place else [target] for place in self._local.order])
         return stamps
 
     def combine(
@@ -129,7 +129,9 @@ class Tiers(Transport):
             function(list(table))
             out.copy_(table[0])
 
-    def spread(self, parts: Sequence[Sequence[Tensor]]) -> None:
+    def spread(self, stamp: bytes | None, parts: Sequence[Sequence[Tensor]]) -> None:
+        if stamp is not None:
+            self.survey(stamp, b"", 0.0)
         spread_by_gathering(parts, self.rank, self._all_gather)
 
     def _all_gather(self, rows: list[Tensor], own: Tensor) -> None:
