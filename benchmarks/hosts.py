@@ -32,10 +32,12 @@ MOST_BYTES, LEAST_SPEED_UP = 0.7, 1.3
 Rounds = dict[str, list[float]]
 
 
-def on_hosts(pids: list[int], address: str, prepare: Callable[[], Step]) -> Step:
-    host, local_rank = divmod(int(os.environ["RANK"]), PER_HOST)
+def on_hosts(
+    pids: list[int], address: str, prepare: Callable[[], Step], per_host: int = PER_HOST
+) -> Step:
+    host, local_rank = divmod(int(os.environ["RANK"]), per_host)
     move_to(pids[host])
-    os.environ.update(LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(PER_HOST))
+    os.environ.update(LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(per_host))
     os.environ.update(MASTER_ADDR=address, GLOO_SOCKET_IFNAME=INTERFACE)
     return prepare()
 

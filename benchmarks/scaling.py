@@ -37,7 +37,9 @@ class Cluster(NamedTuple):
         inside = 2 * (self.per_host - 1) / self.per_host * gradient / self.local
         between = 2 * (self.hosts - 1) / self.hosts * gradient / self.link
         latency = math.ceil(gradient / self.parcel) * 2 * (self.hosts - 1) * self.hop
-        exposed = max(inside + between + latency - BACKWARD_SHARE * compute, 0)
+        exchange = inside + between + latency
+        last_parcel = exchange * min(self.parcel / gradient, 1)
+        exposed = max(exchange - BACKWARD_SHARE * compute, last_parcel)
         return compute + exposed + 2 * self.survey
 
 

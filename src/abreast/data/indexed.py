@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice, tee
@@ -16,7 +17,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from abreast.data.source import Dealer, Dealt, Place, batches_in, forward_epoch, length_of
 from abreast.data.workers import Workers
 from abreast.order.permutation import shuffled
-from abreast.order.seeds import Purpose, derive
+from abreast.order.seeds import Purpose, derive, derive_each
 from abreast.randomness import Snapshot, seed_all, with_own_numbers
 
 _INDICES_AT_ONCE = 8192
@@ -52,8 +53,10 @@ class _Fetcher:
                 return piece
         with Snapshot():
             samples = []
-            for position, index in enumerate(order.indices, order.position):
-                seed_all(derive(order.sample_key, position))
+            positions = np.arange(len(order.indices), dtype=np.uint64) + np.uint64(order.position)
+            seeds = derive_each(derive(order.sample_key), positions).tolist()
+            for seed, index in zip(seeds, order.indices, strict=True):
+                seed_all(seed)
                 samples.append(self._dataset[index])
             seed_all(derive(order.collate_key, order.position))
             return self._collate(samples)
@@ -68,10 +71,13 @@ def _rows_at_once(dataset: Any, indices: Sequence[Any]) -> Any:
     if type(dataset) is not TensorDataset and type(dataset) is not Tensor:
         return None
     tensors = [dataset] if isinstance(dataset, Tensor) else dataset.tensors
-    if min(indices) < 0 or not all(t.is_cpu and t.layout is torch.strided for t in tensors):
+    try:
+        rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
+        piece = [t.index_select(0, rows) for t in tensors if t.is_cpu and t.layout is torch.strided]
+    except (IndexError, RuntimeError, TypeError):  # Taken one by one, negative indices are right.
         return None
-    rows = torch.from_numpy(np.array(indices))
-    piece = [tensor.index_select(0, rows) for tensor in tensors]
+    if len(piece) < len(tensors):
+        return None
     return piece[0] if type(dataset) is Tensor else piece
 
 
