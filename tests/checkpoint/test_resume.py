@@ -78,7 +78,7 @@ class Counted(torch.utils.data.Dataset):
         return index
 
 
-def test_resuming_at_sample_900_of_1000_loads_exactly_100(tmp_path):
+def test_resuming_at_sample_900_of_1000_loads_exactly_100(tmp_path, capfd):
     def run():
         world, dataset, seen = abreast.init(seed=0), Counted(), []
         loader = world.loader(dataset, 50, shuffle=True)
@@ -93,6 +93,7 @@ def test_resuming_at_sample_900_of_1000_loads_exactly_100(tmp_path):
     assert sorted(whole) == list(range(1000))
     assert [seen for seen, _ in resumed] == [whole[900:]] * 3
     assert sum(loaded for _, loaded in resumed) == 100
+    assert capfd.readouterr().err.count(f"abreast: resuming at step 18 from {tmp_path}") == 1
 
 
 class Skipped(torch.utils.data.IterableDataset):

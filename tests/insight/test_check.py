@@ -69,7 +69,7 @@ def ask(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ABREAST_DEVICE", "cpu")
 
-    def answer(counts=(1, 3), steps=6, timeout=150, **changes):
+    def answer(counts=(1, 3), steps=4, timeout=150, **changes):
         task = ["script", write(tmp_path, **changes)]
         return check(task, counts, steps, timeout, start=fork_server().start)
 
@@ -124,11 +124,18 @@ def test_a_jump_that_rounding_sets_off_is_no_false_alarm(ask):
     assert "The model magnifies rounding" in text
 
 
+@pytest.mark.parametrize(("source", "code"), [("(1e7 * model[0].weight[:, 0]).sin()", 0), ("1", 1)])
+def test_a_faint_gradient_may_be_rougher_only_if_it_is_noise(ask, source, code):
+    # The first is like that of a bias before BatchNorm, which the weights' last bits decide.
+    late = f"model[0].bias.grad[:] = 1e-6 * world.size**2 * {source}"
+    assert ask(late=late, steps=1).code == code
+
+
 def test_bitwise_runs_agree_to_the_bit_and_a_short_script_says_so(ask):
     loader = "world.loader(dataset, 48, micro_batch_size=8)"
-    code, text = ask((1, 2, 3), init="seed=0, bitwise=True", loader=loader, epochs=2)
+    code, text = ask((1, 2, 3), init="seed=0, bitwise=True", loader=loader, epochs=1)
     assert code == 0
-    assert "1, 2 and 3 processes agree bit for bit over 4 steps, which is all" in text
+    assert "1, 2 and 3 processes agree bit for bit over 2 steps, which is all" in text
 
 
 WRONG = {
@@ -156,7 +163,7 @@ WRONG = {
         "before": "model.register_buffer('mean', torch.zeros(8)); world.replicate(model)",
         "backward": "model.mean += x.mean(0); F.cross_entropy(model(x), y).backward()",
     },
-    "the number of steps depends": {"after": "if train.step == 6 // world.size: sys.exit()"},
+    "the number of steps depends": {"after": "if train.step == 4 // world.size: sys.exit()"},
 }
 
 

@@ -13,6 +13,8 @@ from abreast.insight.check.runs import Run, Turn
 _GROSS = 0.3
 # Nudged runs are two samples of what rounding can do, not its limit.
 _MARGIN = 3
+# Where a gradient is nothing but rounding, another way to sum it may be many times as rough.
+_MARGIN_IF_FAINT = 100
 
 
 class Parting(NamedTuple):
@@ -58,11 +60,12 @@ def find_partings(reference: Run, other: Run, nudged: Sequence[Run] = ()) -> lis
     for place, (theirs, ours) in enumerate(zip(reference.turns, other.turns, strict=False)):
         allowed = 0.0 if ours.main.bitwise else rounding(ours.intake.epsilon)
         noises = [run.turns[place].differences() for run in nudged if place < len(run.turns)]
-        tensors = {
-            key: size
-            for key, size in ours.differences().items()
-            if size > allowed + _MARGIN * max((_finite(n.get(key, 0)) for n in noises), default=0)
-        }
+        tensors = {}
+        for (kind, name), size in ours.differences().items():
+            is_faint = kind in (GRADIENT, STEPPED) and name in theirs.main.faint
+            noise = max((_finite(seen.get((kind, name), 0)) for seen in noises), default=0)
+            if size > allowed + noise * (_MARGIN_IF_FAINT if is_faint else _MARGIN):
+                tensors[kind, name] = size
         parting = Parting(
             place,
             theirs,

@@ -130,6 +130,7 @@ class Probe:
             witness.intake,
             self._settings,
             {kind: sketch.differences(self._ours[kind], theirs[kind]) for kind in theirs},
+            sketch.faint(self._ours[STEPPED]),
             sketch.blend(gradient[n][0] if n in gradient else None for n in self._stepped),
             [sketch.blend(map(part.get, keys)) for part in witness.parts if part],
         )

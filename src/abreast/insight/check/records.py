@@ -86,6 +86,8 @@ class Step(NamedTuple):
     """The optimizer's, such as `lr`."""
     differences: dict[str, dict[str, float]]
     """From the reference run, as a share of each tensor's size: by kind, then by name."""
+    faint: list[str]
+    """The parameters whose gradients are far smaller than the others'."""
     whole: list[float]
     """The whole gradient, folded into one short row."""
     parts: list[list[float]]

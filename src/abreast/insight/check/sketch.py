@@ -46,9 +46,7 @@ def differences(ours: Mapping[str, Sketch], reference: Mapping[str, Sketch]) -> 
     One that is smaller than is usual among them is held to the usual size. The gradient of a bias
     before BatchNorm, say, is nothing but rounding.
     """
-    sizes = [norm / math.sqrt(count) for _, norm, count, _ in reference.values() if norm]
-    usual = statistics.median_low(sizes or [0.0])
-    found = {}
+    usual, found = _usual_size(reference), {}
     for name in {**reference, **ours}:
         if name not in ours or name not in reference or ours[name][2] != reference[name][2]:
             found[name] = math.inf
@@ -58,6 +56,17 @@ def differences(ours: Mapping[str, Sketch], reference: Mapping[str, Sketch]) -> 
         least = sys.float_info.min if own_sum != their_sum else 0.0
         found[name] = max(float((own.double() - theirs).norm()) / size, least)
     return found
+
+
+def faint(sketches: Mapping[str, Sketch]) -> list[str]:
+    """Return the tensors that are so much smaller than is usual that they may be only rounding."""
+    limit = _usual_size(sketches) / 100
+    return [name for name, (_, norm, count, _) in sketches.items() if norm < limit * count**0.5]
+
+
+def _usual_size(sketches: Mapping[str, Sketch]) -> float:
+    sizes = [norm / math.sqrt(count) for _, norm, count, _ in sketches.values() if norm]
+    return statistics.median_low(sizes or [0.0])
 
 
 def blend(folds: Iterable[Tensor | None]) -> list[float]:
