@@ -18,7 +18,7 @@ def measure(name: str, rounds: int) -> list[str]:
 
 
 def main() -> None:
-    options = command_line(__doc__, MODELS, rounds=7)
+    options = command_line(__doc__, MODELS, rounds=5)
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     else:

@@ -17,9 +17,9 @@ def in_turns(
     bursts: Mapping[str, Callable[[int], float]], rounds: int, seconds: float
 ) -> dict[str, list[float]]:
     """Return each rival's result in each round. `burst(calls)` returns seconds per call."""
-    for burst in bursts.values():
-        burst(5)
-    calls = {name: max(2, round(seconds / burst(5))) for name, burst in bursts.items()}
+    calls = dict.fromkeys(bursts, 4)
+    for _ in range(2):  # To warm up, and then to see how many calls fill a burst.
+        calls = {name: max(2, round(seconds / bursts[name](n))) for name, n in calls.items()}
     times: dict[str, list[float]] = {name: [] for name in bursts}
     for turn in range(rounds):
         for name in list(bursts)[:: -1 if turn % 2 else 1]:
