@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
@@ -77,7 +78,9 @@ class Progress:
         if monotonic() >= self._due:
             self._report()
 
-    def close(self) -> None:
+    def close(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # A loader's iterator can outlive this module's names.
+            return
         if self._is_open and self._channel.rank == 0:
             # Only time under way counts: short epochs add up, and waiting for a turn does not.
             self._until_line = self._line_due - monotonic()
