@@ -37,8 +37,12 @@ class Answers(Generic[_Value]):
 
     def about(self: Answers[dict[Any, Any]], topic: Any) -> Answers[Any]:
         """Of answers that are dicts, keep the entry `topic`, from the ranks that have it."""
+        if len(self.groups) == 1:  # As at most steps.
+            ((ranks, note),) = self.groups
+            return Answers([(ranks, note[topic])]) if topic in note else _NONE
         return Answers([(ranks, note[topic]) for ranks, note in self.groups if topic in note])
 
 
+_NONE: Answers[Any] = Answers([])
 Notes = Answers[dict[str, Any]]
 """What the ranks tell each other before they combine a gradient, by topic."""

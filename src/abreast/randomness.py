@@ -10,7 +10,8 @@ import random
 import struct
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
     if type(generator := _numpy.get_bit_generator()) is not np.random.MT19937:
         _numpy.set_bit_generator(generator)  # Seeding any other kind keeps a spare deviate.
     random.seed(seed)
-    if device.type != "cpu":
+    if device != CPU and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
 
@@ -59,14 +60,14 @@ class Snapshot:
     __slots__ = ("_device", "_numpy", "_on_device", "_python", "_torch")
 
     def __init__(self, device: torch.device = CPU) -> None:
-        self._device = device
+        self._device = None if device == CPU or device.type == "cpu" else device
         self._torch = torch.default_generator.get_state()
         self._numpy = _copy_numpy()
         if _pythons_twister is None:
             self._python: Any = random.getstate()
         else:
             self._python = _pythons_twister.raw, _python.gauss_next
-        if device.type != "cpu":
+        if self._device is not None:
             self._on_device = torch.get_device_module(device).get_rng_state(device)
 
     def restore(self) -> None:
@@ -76,7 +77,7 @@ class Snapshot:
             random.setstate(self._python)
         else:
             _pythons_twister.raw, _python.gauss_next = self._python
-        if self._device.type != "cpu":
+        if self._device is not None:
             torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
 
     def __enter__(self) -> None:
@@ -86,9 +87,10 @@ class Snapshot:
         self.restore()
 
 
-class _Twister(NamedTuple):
-    generator: np.random.MT19937
-    words: bytes
+@lru_cache(maxsize=1)
+def _twister_of(generator: Any) -> Any:
+    """Return the memory of a NumPy generator's words. It lasts as long as the generator does."""
+    return (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address)
 
 
 def _copy_numpy() -> Any:
@@ -96,25 +98,26 @@ def _copy_numpy() -> Any:
     if type(generator) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     # `get_state` and `set_state` take a hundred times as long as copying the words.
-    address = generator.ctypes.state_address
-    words = ctypes.string_at(address, _TWISTER_BYTES)
+    memory = _twister_of(generator)
+    words = memory.raw
     # Normal deviates come in pairs, and the words do not hold a spare one. If there is one, it
     # is handed out without a change to them.
     deviate = np.random.standard_normal()
-    if ctypes.string_at(address, _TWISTER_BYTES) == words:
+    if memory.raw == words:
         state = {**np.random.get_state(legacy=False), "has_gauss": 1, "gauss": deviate}
         np.random.set_state(state)
         return state
-    twister = _Twister(generator, words)
+    twister = generator, memory, words
     _restore_numpy(twister)
     return twister
 
 
 def _restore_numpy(state: Any) -> None:
-    if isinstance(state, _Twister):
-        ctypes.memmove(state.generator.ctypes.state_address, state.words, _TWISTER_BYTES)
+    if type(state) is tuple:
+        generator, memory, words = state
+        memory.raw = words
         # This also drops a spare deviate.
-        _numpy.set_bit_generator(state.generator)
+        _numpy.set_bit_generator(generator)
     else:
         np.random.set_state(state)
 

@@ -17,7 +17,10 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 def version(tensor: Tensor) -> int:
     """Return a number that grows with each change in place."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # It was made in inference mode.
+        return 0
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -237,7 +237,7 @@ class Channel:
         """
         if self.size == 1:
             return Answers([(_ALONE, note)], amount)
-        payload = self._seal.close(note)
+        payload = self._seal.close_note(note)
         while True:
             runs = self._round(call, self._transport.survey, payload, amount, role=CLOSING)
             if all(fingerprint.role(run.stamp) == CLOSING for run in runs):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -47,9 +49,11 @@ class HostLane(Lane):
         self._pulse = pulse
         self._is_closed = False
         self._transport = connect(self._keep_waiting)
-        self._rows: SimpleQueue[Tensor | None] = SimpleQueue()
+        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._done = threading.Semaphore(0)
-        self._started: list[tuple[Tensor, Tensor]] = []
+        self._rows: list[tuple[Tensor, Tensor]] = []
+        """Each as it was given, and on the host."""
+        self._endings: deque[Callable[[], object]] = deque()
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._serve, name="abreast lane", daemon=True)
         self._thread.start()
@@ -59,37 +63,45 @@ class HostLane(Lane):
 
     def start(self, row: Tensor) -> None:
         staged = row.cpu()
-        self._started.append((row, staged))
-        self._rows.put(staged)
+        self._rows.append((row, staged))
+        self._tasks.put(partial(self._begin, staged))
 
     def finish(self) -> None:
-        while self._started:
-            while not self._done.acquire(timeout=POLL_SECONDS):
-                self._pulse.keep_waiting()
-            row, staged = self._started.pop(0)
-            if self._error is not None:
-                raise self._error
+        self._tasks.put(self._end_all)
+        while not self._done.acquire(timeout=POLL_SECONDS) and self._error is None:
+            self._pulse.keep_waiting()
+        if self._error is not None:
+            raise self._error
+        rows, self._rows = self._rows, []
+        for row, staged in rows:
             if staged is not row:
                 row.copy_(staged)
 
     def close(self) -> None:
         """End the thread: one that is still inside torch as Python shuts down aborts it."""
-        self._rows.put(None)
+        self._tasks.put(self._end_all)
+        self._tasks.put(None)
         self._thread.join(0 if self._pulse.verdict else _SECONDS_TO_DRAIN)
         self._is_closed = True
         self._thread.join(_SECONDS_TO_DRAIN)
 
     def _serve(self) -> None:
-        while (row := self._rows.get()) is not None:
-            try:
-                if self._error is None:
-                    with torch.inference_mode(row.is_inference()):
-                        self._transport.reduce(None, row, row, "sum", 1.0)
-                    self._pulse.work += 1
-            except Exception as error:
-                self._error = error
-            del row
-            self._done.release()
+        try:
+            while (task := self._tasks.get()) is not None:
+                task()
+                del task
+        except Exception as error:
+            self._error = error
+
+    def _begin(self, row: Tensor) -> None:
+        with torch.inference_mode(row.is_inference()):
+            self._endings.append(self._transport.start_sum(row))
+
+    def _end_all(self) -> None:
+        while self._endings:
+            self._endings.popleft()()
+            self._pulse.work += 1
+        self._done.release()
 
     def _keep_waiting(self) -> None:
         if self._is_closed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+from functools import lru_cache
 from typing import Any
 
 from abreast.comm import codec
@@ -16,6 +17,7 @@ class Seal:
 
     def __init__(self, secret: bytes | None) -> None:
         self._secret = secret
+        self._close_items = lru_cache(maxsize=8)(lambda items: self.close(dict(items)))
 
     def close(self, value: Any) -> bytes:
         if value is None:
@@ -24,6 +26,13 @@ class Seal:
         if self._secret is None:
             return payload
         return payload + hmac.digest(self._secret, payload, "sha256")
+
+    def close_note(self, note: dict[str, Any]) -> bytes:
+        """Most notes are the same as an earlier step's, and hold nothing that can change."""
+        try:
+            return self._close_items(tuple(note.items()))
+        except TypeError:
+            return self.close(note)
 
     def open(self, payload: bytes) -> Any:
         if not payload:

@@ -15,6 +15,7 @@ from abreast.errors import OutOfStep, call_site, rank_table
 from abreast.torch_private import add_each
 from abreast.train.buckets import Buckets
 from abreast.train.parcels import Plan, Shipment, divide, may_overflow, plan_for
+from abreast.train.tables import Tables
 from abreast.train.tree import Span, additions, fold
 
 Gradients = dict[int, Tensor]
@@ -90,6 +91,7 @@ class Exchange:
 
     def __init__(self, channel: Channel, wires: Mapping[int, torch.dtype]) -> None:
         self._channel, self._wires, self._buckets = channel, wires, Buckets(channel)
+        self.tables = Tables(channel)
 
     def plan(self, parameters: Mapping[int, Tensor], held: Union) -> Plan:
         """Return the parcels in which `weighted_sum` sends these gradients, if it has a lane."""
@@ -131,7 +133,9 @@ class Exchange:
             return own if scale == 1 else {n: gradient.mul_(scale) for n, gradient in own.items()}
         dense, sparse = held
         result = {number: _dense(parameters[number], own.get(number)) for number in dense}
-        self._buckets.reduce(parameters, result, scale)
+        rest = self.tables.reduce(parameters, result, scale)
+        self._buckets.reduce(parameters, rest, scale)
+        result |= rest
         if sparse:
             total: Gradients = {}
             scaled = {number: own[number] * scale for number in sparse if number in own}

@@ -36,7 +36,7 @@ class Gradients:
         self.flat = FlatGradient(channel, parameters, self._exchange, health, bitwise)
         self._looped: LoopGradient | None = None
         self._bitwise = bitwise
-        parameters.on_gradient = self._hear
+        parameters.on_gradient = self.flat.hear
         events.loop_began.listen(self._begin)
         events.piece_began.listen(lambda loop: self._current.begin_piece())
         events.piece_ended.listen(lambda loop: self._current.end_piece())
@@ -72,32 +72,23 @@ class Gradients:
         assert self._looped is not None
         return self._looped
 
-    def _hear(self, number: int, parameter: Tensor) -> None:
-        gradient = parameter.grad
-        if gradient is not None:
-            (self._looped or self.flat).hear(number, gradient)
+    def _route(self, looped: LoopGradient | None) -> None:
+        self._looped, self._parameters.on_gradient = looped, (looped or self.flat).hear
 
     def _begin(self, loop: Loop) -> None:
         self.flat.flush()
         overlap = None if self._channel.scope.alone else self._overlap
-        self._looped = LoopGradient(
-            self._channel,
-            loop,
-            self._parameters,
-            self._exchange,
-            overlap,
-            self._health,
-            self._bitwise,
-        )
+        parts = self._parameters, self._exchange, overlap, self._health
+        self._route(LoopGradient(self._channel, loop, *parts, self._bitwise))
 
     def _end(self, loop: Loop, notes: Notes) -> None:
         self._current.combine(notes)
-        self._looped = None
+        self._route(None)
 
     def _leave(self, loop: Loop) -> None:
         if self._looped is not None:
             self._looped.give_up()
-            self._looped = None
+            self._route(None)
 
 
 def _check(loss: Any, count: Any, weight: Any) -> None:

@@ -24,7 +24,7 @@ class Parameters:
         self.names: dict[int, str] = {}
         self.wires: dict[int, torch.dtype] = {}
         """The `reduce_dtype` of those that have one."""
-        self.on_gradient: Callable[[int, Tensor], None] = lambda number, parameter: None
+        self.on_gradient: Callable[[int, Tensor], None] = lambda number, gradient: None
         """Hears of each addition to a parameter's `.grad`."""
 
     def add(self, name: str, parameter: Tensor, private: bool) -> None:
@@ -49,14 +49,19 @@ class Parameters:
     def __contains__(self, parameter: Tensor) -> bool:
         return self._numbers.get(id(parameter), -1) >= 0
 
+    def strangers(self, parameters: list[Tensor]) -> list[Tensor]:
+        """Return those that are not replicated."""
+        numbers = self._numbers
+        return [parameter for parameter in parameters if numbers.get(id(parameter), -1) < 0]
+
     def alive(self) -> dict[int, Tensor]:
         references = self._references.copy().items()
         return {n: tensor for n, reference in references if (tensor := reference()) is not None}
 
     def _hear(self, parameter: Tensor) -> None:
-        number = self._numbers[id(parameter)]
-        if number >= 0 or self._scope.alone:
-            self.on_gradient(number, parameter)
+        number, gradient = self._numbers[id(parameter)], parameter.grad
+        if gradient is not None and (number >= 0 or self._scope.alone):
+            self.on_gradient(number, gradient)
 
     def _drop(self, identity: int, reference: object) -> None:
         del self._references[self._numbers.pop(identity)]

@@ -9,6 +9,7 @@ from torch import nn
 
 from abreast.comm.channel import Channel
 from abreast.events import Events
+from abreast.torch_private import own_buffers
 from abreast.train import replicate
 from abreast.train.batch_norm import BatchNorms
 from abreast.train.beside import Wrappers
@@ -26,23 +27,16 @@ class Replicas:
         self._channel, self._events, self._bitwise = channel, events, bitwise
         wrappers = Wrappers(channel, events)  # First, to refuse a loop before it has any effect.
         self._parameters = Parameters(channel.scope)
-        self._norms = norms = BatchNorms(channel)
-        self._buffers = buffers = Buffers(channel, bitwise)
-        self._health = Health(channel, self._parameters, norms.statistics)
+        self._norms = BatchNorms(channel)
+        self._buffers = Buffers(channel, bitwise)
+        self._health = Health(channel, self._parameters, self._norms.statistics)
         self.gradients = Gradients(channel, events, self._parameters, self._health, bitwise)
         self._guard = StepGuard(
             channel.scope, events, self._parameters, self.gradients.flat, wrappers
         )
         self.sharding = Sharding(channel, events, self._parameters)
 
-        events.loop_began.listen(buffers.remember)
-        events.loop_closing.listen(buffers.report)
-        events.loop_closing.listen(lambda loop: norms.report(loop.note, loop))
-        events.loop_ended.listen(lambda loop, notes: norms.apply(notes))
-        events.loop_ended.listen(buffers.apply)
-        events.loop_left.listen(lambda loop: norms.forget())
-        self.gradients.flat.closing.listen(lambda note: norms.report(note, None))
-        self.gradients.flat.ended.listen(norms.apply)
+        self._follows_buffers = False
 
     def add(self, model: Any, sync_batch_norm: bool, reduce_dtype: torch.dtype | None) -> None:
         channel = self._channel
@@ -66,5 +60,20 @@ class Replicas:
             if channel.size > 1 or self._bitwise:
                 self._norms.add(model, sync_batch_norm)
             self._buffers.add(model)
+            if not self._follows_buffers and any(map(own_buffers, model.modules())):
+                self._follow_buffers()
         self._guard.must_search = True
         self._events.replicated.emit(model)
+
+    def _follow_buffers(self) -> None:
+        """Not before a model has any: even idle listeners show in a step of a millisecond."""
+        events, norms, buffers = self._events, self._norms, self._buffers
+        self._follows_buffers = True
+        events.loop_began.listen(buffers.remember)
+        events.loop_closing.listen(buffers.report)
+        events.loop_closing.listen(lambda loop: norms.report(loop.note, loop))
+        events.loop_ended.listen(lambda loop, notes: norms.apply(notes))
+        events.loop_ended.listen(buffers.apply)
+        events.loop_left.listen(lambda loop: norms.forget())
+        self.gradients.flat.closing.listen(lambda note: norms.report(note, None))
+        self.gradients.flat.ended.listen(norms.apply)

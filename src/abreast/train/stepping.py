@@ -47,7 +47,7 @@ class StepGuard:
                     self._watch(_parameters_of(found))
 
     def _watch(self, parameters: list[Tensor]) -> list[Tensor]:
-        strangers = [p for p in parameters if p not in self._parameters and p.requires_grad]
+        strangers = [p for p in self._parameters.strangers(parameters) if p.requires_grad]
         for parameter in strangers:
             if parameter not in self._strangers and parameter.is_leaf:
                 self._strangers[parameter] = None

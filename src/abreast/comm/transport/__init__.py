@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -82,6 +83,13 @@ class Transport(Protocol):
         stamp, the ranks have agreed on this call before.
         """
 
+    def start_sum(self, row: Tensor) -> Callable[[], object]:
+        """Begin to replace `row` by its sum over ranks, and return the function that ends that.
+
+        All ranks begin and end their sums in one order.
+        """
+        return partial(self.reduce, None, row, row, "sum", 1.0)
+
     def combine(
         self, rows: Sequence[Tensor], counts: tuple[int, ...], target: Tensor, function: Combiner
     ) -> None:
@@ -110,7 +118,7 @@ def join(runs: Iterable[Run]) -> list[Run]:
 
 
 def fold(parts: Sequence[Tensor], op: Op, out: Tensor) -> None:
-    """Combine two or more tensors from left to right. `out` may be the first of them."""
+    """Combine two or more tensors from left to right. `out` may be one of the first two."""
     combine = _COMBINE[op]
     combine(parts[0], parts[1], out=out)
     for part in parts[2:]:

@@ -6,6 +6,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -95,6 +96,7 @@ class Gloo(Transport):
         self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self.rank, self._size, self._keep_waiting = rank, size, keep_waiting
         self.order = range(size)
+        self._unfinished: list[Any] = []
         self._frame, self._frames = bytearray(_FRAME.size), bytearray(size * _FRAME.size)
         self._sent = torch.frombuffer(self._frame, dtype=torch.uint8)
         self._received = list(torch.frombuffer(self._frames, dtype=torch.uint8).chunk(size))
@@ -129,6 +131,9 @@ class Gloo(Transport):
         all_reduce(target, op, self._all_reduce)
         return stamps
 
+    def start_sum(self, row: Tensor) -> Callable[[], object]:
+        return self._start(self._group.allreduce, [row], options=dist.AllreduceOptions())
+
     def combine(
         self, rows: Sequence[Tensor], counts: tuple[int, ...], target: Tensor, function: Combiner
     ) -> None:
@@ -150,6 +155,8 @@ class Gloo(Transport):
 
     def close(self) -> None:
         """End gloo's threads: one that frees a tensor as Python shuts down aborts it."""
+        if self._unfinished:
+            self._abandon()
         del self._group
 
     def _broadcast(self, tensor: Tensor, sender: int) -> None:
@@ -177,17 +184,29 @@ class Gloo(Transport):
         self._run(self._group.allreduce, [tensor], options=options)
 
     def _run(self, collective: Callable[..., Any], *tensors: Any, options: Any) -> None:
+        self._start(collective, *tensors, options=options)()
+
+    def _start(
+        self, collective: Callable[..., Any], *tensors: Any, options: Any
+    ) -> Callable[[], None]:
         options.timeout = _FOREVER
-        work = collective(*tensors, options)
+        self._unfinished.append(work := collective(*tensors, options))
+        return partial(self._finish, work)
+
+    def _finish(self, work: Any) -> None:
         try:
             while not _has_ended(work):
                 self._keep_waiting()
         except BaseException:
-            # The group's destructor waits for its work, and this may never end. Keep it from
-            # running, or the process could not exit.
-            for abandoned in (self._group, work):
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(abandoned))
+            self._abandon()
             raise
+        self._unfinished.remove(work)
+
+    def _abandon(self) -> None:
+        # The group's destructor waits for its work, and this may never end. Keep it from
+        # running, or the process could not exit.
+        for abandoned in (self._group, *self._unfinished):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(abandoned))
 
 
 def _has_ended(work: Any) -> bool:

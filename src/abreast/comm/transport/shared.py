@@ -23,7 +23,8 @@ from abreast.order.plan import share
 
 _HEADER = struct.Struct(f"<{STAMP_BYTES}sQ")
 _ARENA_BYTES = 16 * 2**20
-_LARGEST_SLOT = 512 * 2**10  # What is written and read in one round stays in the cache.
+_LARGEST_SLOT = 2**20  # What is written and read in one round stays in the cache.
+_LARGEST_BUCKET = 512 * 2**10
 _SLICED_FROM = 64 * 2**10
 
 
@@ -52,7 +53,7 @@ class SharedMemory(Transport):
         self._memory, self.rank, self._size = memory, rank, size
         self.order, self._layout = range(size), Layout(size)
         self._base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self.bucket_bytes = self._layout.slot_bytes
+        self.bucket_bytes = min(self._layout.slot_bytes, _LARGEST_BUCKET)
         self._meet = Barrier(memory, rank, size, spin, keep_waiting).wait
         self._side = 0
         self._slots = lru_cache(maxsize=256)(self._make_slots)
@@ -67,6 +68,9 @@ class SharedMemory(Transport):
         self._put(data[:step])
         stamps, lengths = self._first_round(stamp, len(data))
         longest = max(lengths)
+        if longest <= step and dst is None:  # The same as below, for what every step sends.
+            lengths[self.rank], starts = 0, self._layout.slots[self._side]
+            return stamps, [memory[s : s + n] for s, n in zip(starts, lengths, strict=True)]
         lengths[self.rank] = 0
         if dst is not None and dst != self.rank:
             lengths = [0] * self._size
@@ -131,15 +135,21 @@ class SharedMemory(Transport):
         self, stamp: bytes | None, source: Tensor, target: Tensor, op: Op, scale: float
     ) -> list[bytes]:
         self._side = side = self._side ^ 1
-        slots = self._slots(side, source.dtype, source.shape)
-        copy_scaled(source, scale, slots[self.rank])
+        slots, size = self._slots(side, source.dtype, source.shape), source.nbytes
+        if self._size == 2 and size >= _SLICED_FROM:
+            # Reading back a slot that the other core is reading too is slow, so keep a copy.
+            copy_scaled(source, scale, target)
+            ctypes.memmove(slots[self.rank].data_ptr(), target.data_ptr(), size)
+            slots = [slots[0], target] if self.rank else [target, slots[1]]
+        else:
+            copy_scaled(source, scale, slots[self.rank])
         if stamp is None:
             stamps: list[bytes] = []
             self._meet()
         else:
             stamps, _ = self._first_round(stamp, 0)
 
-        if self._size == 2 or source.nbytes < _SLICED_FROM:
+        if self._size == 2 or size < _SLICED_FROM:
             fold(slots, op, target)
         else:
             # Each rank reduces one slice into rank 0's slot, so the work does not grow with N.

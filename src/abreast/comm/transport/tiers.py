@@ -22,6 +22,7 @@ from abreast.order.plan import share
 WIDEST = 8
 """The most hosts in one circle."""
 
+_BYTES_A_HOST = 2**20  # A ring cuts a tensor into a part for each host, which must not be tiny.
 _RUN = struct.Struct(f"<I{STAMP_BYTES}sQd")
 
 
@@ -71,6 +72,7 @@ class Tiers(Transport):
         self.order = range(len(order)) if order == sorted(order) else order
         self.name = "shm+torch" if len(hosts) < len(order) else "torch"
         leaders = [host[0] for host in hosts]
+        self._stretch_bytes = _BYTES_A_HOST * len(hosts)
         self._circles = [Circle(local, False)] if local else []
         tree = list(circles_of(leaders)) if surveys else []
         self._circles += [Circle(connect(ranks), not ranks[0]) for ranks in tree if rank in ranks]
@@ -113,9 +115,24 @@ class Tiers(Transport):
             copy_scaled(source, scale, target)
         if self._leaders:
             self._leaders.reduce(None, target, target, op, 1.0)
-        if self._local:
-            self._local.spread(None, [[] if place else [target] for place in self._local.order])
+        self._hand_down(target)
         return stamps
+
+    def start_sum(self, row: Tensor) -> Callable[[], object]:
+        # In stretches, so that the link carries one while the host adds up the next.
+        stretches, crossings = row.view(-1).split(self._stretch_bytes // row.itemsize), []
+        for stretch in stretches:
+            if self._local:
+                self._local.reduce(None, stretch, stretch, "sum", 1.0)
+            crossings.append(self._leaders.start_sum(stretch) if self._leaders else None)
+
+        def end() -> None:
+            for stretch, cross in zip(stretches, crossings, strict=True):
+                if cross:
+                    cross()
+                self._hand_down(stretch)
+
+        return end
 
     def combine(
         self, rows: Sequence[Tensor], counts: tuple[int, ...], target: Tensor, function: Combiner
@@ -133,6 +150,10 @@ class Tiers(Transport):
         if stamp is not None:
             self.survey(stamp, b"", 0.0)
         spread_by_gathering(parts, self.rank, self._all_gather)
+
+    def _hand_down(self, tensor: Tensor) -> None:
+        if self._local:
+            self._local.spread(None, [[] if place else [tensor] for place in self._local.order])
 
     def _all_gather(self, rows: list[Tensor], own: Tensor) -> None:
         table = own.new_zeros((len(rows), len(own)))
