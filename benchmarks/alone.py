@@ -10,15 +10,16 @@ from benchmarks.timing import command_line, duration, goal, ratio, table
 
 def measure(name: str, rounds: int) -> list[str]:
     makers = {"plain": rivals.plain, "ours": rivals.ours}
+    makers["tuned"] = partial(rivals.with_our_heap, rivals.plain)
     jobs = {label: Rival(partial(make, name), ranks=1) for label, make in makers.items()}
-    plain, ours = take_turns(jobs, rounds, seconds=0.1).values()
+    plain, ours, tuned = take_turns(jobs, rounds, seconds=0.1).values()
     verdict = goal(ours, plain, most=1.1 if name == "small MLP" else 1.02)
-    return [name, duration(plain), duration(ours), ratio(ours, plain), verdict]
+    return [name, duration(plain), duration(ours), ratio(ours, plain), verdict, ratio(ours, tuned)]
 
 
 def main() -> None:
     options = command_line(__doc__, WORKS, rounds=21)
-    header = ["Model", "Plain loop", "abreast", "Ratio", "Goal"]
+    header = ["Model", "Plain loop", "abreast", "Ratio", "Goal", "To a plain loop with our heap"]
     table(header, (measure(name, options.rounds) for name in options.cases))
 
 

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import abreast
+from abreast.train.heap import keep_freed_memory
 from benchmarks.jobs import Step
 from benchmarks.models import ADAMW, WORKS, optimizer_for, our_step
 
@@ -26,6 +27,12 @@ TUNED = {"gradient_as_bucket_view": True, "static_graph": True}
 
 def ours(name: str, **options: Any) -> Step:
     return our_step(abreast.init(seed=0), WORKS[name], **options)
+
+
+def with_our_heap(make: Callable[[str], Step], name: str) -> Step:
+    """Give a peer the allocator setting that abreast makes, to tell that gain from the others."""
+    keep_freed_memory()
+    return make(name)
 
 
 def plain(name: str) -> Step:

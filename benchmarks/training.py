@@ -1,7 +1,8 @@
 """One training step on two ranks: abreast against DDP, Accelerate, Fabric and one process.
 
 All figures are speed-ups over tuned DDP (see `rivals.py`). The one process takes the whole batch,
-on both cores. The limit is two ranks that do not communicate at all.
+on both cores. The limit is two ranks that do not communicate at all, and have
+abreast's setting of the heap.
 """
 
 from functools import partial
@@ -25,7 +26,8 @@ RIVALS = {  # The function that makes the step, and the number of ranks.
     "Accelerate": (rivals.accelerate, 2),
     "Fabric": (rivals.fabric, 2),
     "One process": (rivals.plain, 1),
-    "No communication": (rivals.plain, 2),
+    "DDP, our heap": (partial(rivals.with_our_heap, rivals.ddp), 2),
+    "No communication": (partial(rivals.with_our_heap, rivals.plain), 2),
 }
 OTHERS = list(RIVALS)[2:]
 PLOT = Path(__file__).parent.parent / "docs" / "performance.svg"
@@ -47,7 +49,7 @@ def draw(results: dict[str, Times], path: Path) -> None:
 
     ink = "#7d8590"
     bars = {"abreast": "#2f81f7", "One process": "#c9862b", "Accelerate": "#3f9d6b"}
-    bars |= {"Fabric": "#a371f7", "No communication": "none"}
+    bars |= {"Fabric": "#a371f7", "DDP, our heap": ink, "No communication": "none"}
     bars = {rival: bars[rival] for rival in bars if rival in next(iter(results.values()))}
     style = dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], ink)
     with matplotlib.rc_context({**style, "svg.fonttype": "none", "svg.hashsalt": "abreast"}):
@@ -55,12 +57,12 @@ def draw(results: dict[str, Times], path: Path) -> None:
         axes = figure.subplots()
         for slot, (rival, colour) in enumerate(bars.items()):
             places = [
-                number + (slot - (len(bars) - 1) / 2) * 0.16 for number in range(len(results))
+                number + (slot - (len(bars) - 1) / 2) * 0.14 for number in range(len(results))
             ]
             gains = [quartiles(times["DDP"], times[rival]) for times in results.values()]
             medians = [median for _, median, _ in gains]
             edge = ink if colour == "none" else colour
-            axes.bar(places, medians, 0.14, color=colour, edgecolor=edge, label=rival)
+            axes.bar(places, medians, 0.12, color=colour, edgecolor=edge, label=rival)
             axes.vlines(places, [gain[0] for gain in gains], [gain[2] for gain in gains], ink)
             if rival == "abreast":
                 for place, (_, median, high) in zip(places, gains, strict=True):
