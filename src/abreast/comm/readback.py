@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
+@cache
 def runs_ahead(device: torch.device) -> bool:
     """Say whether the host runs ahead of `device`, so that reading a value there stalls it."""
     return device.type in ("cuda", "xpu")

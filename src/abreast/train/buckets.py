@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
@@ -41,7 +41,23 @@ class Buckets:
         self._channel = channel
         # A few, since a GAN's models, or experts that are not always used, take turns.
         self._plans = lru_cache(maxsize=16)(self._make_plans)
+        self._packed: tuple[tuple[int, ...], list[tuple[_Bucket, ...]]] | None = None
         self._scratch: dict[tuple[torch.dtype, torch.device, int], Tensor] = {}
+
+    def pack(self, parameters: Mapping[int, Tensor], gradients: dict[int, Tensor]) -> list[Tensor]:
+        """Return tensors that hold all of these dense gradients: one, if they fit in a bucket.
+
+        That one is then ready for the next `reduce`, if it is of the same numbers.
+        """
+        plans, members = self._plans_for(parameters, gradients), list(gradients.values())
+        if len(plans) != 1 or (bucket := plans[0][0]).row is None:
+            return members
+        copy_each(bucket.views, members)
+        self._packed = tuple(gradients), plans
+        return [bucket.row]
+
+    def forget(self) -> None:
+        self._packed = None
 
     def reduce(
         self,
@@ -55,8 +71,9 @@ class Buckets:
         All ranks pass the same numbers in the same order, and have just made sure of that.
         """
         channel = self._channel
-        slots = tuple([_slot(number, parameters[number]) for number in gradients])
-        for (bucket,) in self._plans(slots, 1):
+        packed, self._packed = self._packed, None
+        ready = packed[1] if packed and packed[0] == tuple(gradients) else None
+        for (bucket,) in ready or self._plans_for(parameters, gradients):
             if bucket.row is None:
                 (number,) = bucket.numbers
                 gradients[number] = gradient = gradients[number].contiguous()
@@ -64,7 +81,8 @@ class Buckets:
                 channel.reduce(None, real, real, op, scale)
             else:
                 members = [gradients[number] for number in bucket.numbers]
-                copy_each(bucket.views, members)
+                if not ready:
+                    copy_each(bucket.views, members)
                 channel.reduce(None, bucket.row, bucket.row, op, scale)
                 copy_each(members, bucket.views)
 
@@ -92,6 +110,11 @@ class Buckets:
                 rows.append(cast(Tensor, bucket.row))
             self._channel.combine(rows, counts, packed, function)
             copy_each([total[number] for number in numbers], views)
+
+    def _plans_for(
+        self, parameters: Mapping[int, Tensor], numbers: Iterable[int]
+    ) -> list[tuple[_Bucket, ...]]:
+        return self._plans(tuple([_slot(number, parameters[number]) for number in numbers]), 1)
 
     def _make_plans(self, fields: tuple[Any, ...], parts: int) -> list[tuple[_Bucket, ...]]:
         """Return each bucket once for each of `parts`, which pack into different memory."""

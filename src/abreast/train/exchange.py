@@ -91,7 +91,23 @@ class Exchange:
 
     def __init__(self, channel: Channel, wires: Mapping[int, torch.dtype]) -> None:
         self._channel, self._wires, self._buckets = channel, wires, Buckets(channel)
-        self.tables = Tables(channel)
+        self._tables = Tables(channel)
+
+    def prepare(self, parameters: Mapping[int, Tensor], own: Gradients) -> list[Tensor] | None:
+        """Do what `weighted_sum` can before it knows what the others hold. Else, call `forget`.
+
+        That may yield a few tensors with all of `own` but zeros, which are quicker to search.
+        """
+        self.forget()
+        if self._channel.size == 1 or self._channel.lane or any(g.is_sparse for g in own.values()):
+            return None
+        if rows := self._tables.scan(parameters, own):
+            return list((own | rows).values())
+        return self._buckets.pack(parameters, own)
+
+    def forget(self) -> None:
+        self._tables.forget()
+        self._buckets.forget()
 
     def plan(self, parameters: Mapping[int, Tensor], held: Union) -> Plan:
         """Return the parcels in which `weighted_sum` sends these gradients, if it has a lane."""
@@ -133,7 +149,7 @@ class Exchange:
             return own if scale == 1 else {n: gradient.mul_(scale) for n, gradient in own.items()}
         dense, sparse = held
         result = {number: _dense(parameters[number], own.get(number)) for number in dense}
-        rest = self.tables.reduce(parameters, result, scale)
+        rest = self._tables.reduce(parameters, result, scale)
         self._buckets.reduce(parameters, rest, scale)
         result |= rest
         if sparse:

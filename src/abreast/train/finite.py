@@ -22,8 +22,18 @@ Finding = tuple[int, list[Any], list[Any]]
 Search = Callable[[], Finding | None]
 
 
-def search(parts: Sequence[Mapping[int, Tensor]], loop: Loop | None, late: bool) -> Search | None:
-    """Look at every element now. With `late`, do not wait for the outcome until it is asked for."""
+def search(
+    parts: Sequence[Mapping[int, Tensor]],
+    condensed: Sequence[Tensor] | None,
+    loop: Loop | None,
+    late: bool,
+) -> Search | None:
+    """Look at every element now. With `late`, do not wait for the outcome until it is asked for.
+
+    `condensed` holds the same elements, but for zeros, and is quicker to go through.
+    """
+    if condensed is not None and not late and _has_finite_sum(condensed):
+        return None
     gradients = [(n, g.values() if g.is_sparse else g) for part in parts for n, g in part.items()]
     if late:
         numbers = [number for number, gradient in gradients if gradient.numel()]
@@ -34,12 +44,16 @@ def search(parts: Sequence[Mapping[int, Tensor]], loop: Loop | None, late: bool)
             return next(((n, *_samples(loop)) for n, x in values if not cmath.isfinite(x)), None)
 
         return outcome
-    # A sum is the cheapest way to look at every element. It may overflow, so look again.
-    if not cmath.isfinite(sum([gradient.sum().item() for _, gradient in gradients])):
+    if not _has_finite_sum([gradient for _, gradient in gradients]):
         for number, gradient in gradients:
             if not gradient.isfinite().all():
                 return lambda: (number, *_samples(loop))
     return None
+
+
+def _has_finite_sum(tensors: Sequence[Tensor]) -> bool:
+    """A sum is the cheapest way to look at every element. It may overflow, so look again."""
+    return cmath.isfinite(sum([tensor.sum().item() for tensor in tensors]))
 
 
 def tell(found: Mapping[int, Finding], names: Mapping[int, str], moment: str) -> None:

@@ -38,12 +38,13 @@ class Health:
         parts: Sequence[Mapping[int, Tensor]],
         loop: Loop | None,
         moment: str,
+        condensed: Sequence[Tensor] | None = None,
     ) -> None:
         """Look at this rank's own gradients and weights, before they mix with the others'."""
         channel, reading = self._channel, None
         is_late = readback.runs_ahead(channel.device) and not channel.scope.alone
         is_quiet = self._has_warned or self.expects_overflow
-        search = None if is_quiet else finite.search(parts, loop, is_late)
+        search = None if is_quiet else finite.search(parts, condensed, loop, is_late)
         if channel.size > 1:
             self._exchanges += 1
             if self._exchanges % _CHECK_EVERY == 0:

@@ -152,11 +152,10 @@ class LoopGradient:
             note["tree"] = [tuple(span) for span, _ in subtrees], self._counts
         if self._overlap is not None:
             self._overlap.close(note, last, self._accumulation.unit)
-        # One pass over a large gradient serves both the exchange and the search for NaN.
-        looked_at = self._parts
-        if not (self._tree or self._channel.scope.alone):
-            looked_at = [self._exchange.tables.scan(self._accumulation.parameters, last)]
-        self._health.examine(note, looked_at, self._loop, f"step {self._loop.step}")
+        condensed = (
+            None if self._tree else self._exchange.prepare(self._accumulation.parameters, last)
+        )
+        self._health.examine(note, self._parts, self._loop, f"step {self._loop.step}", condensed)
 
     def combine(self, notes: Notes) -> None:
         loop, accumulation = self._loop, self._accumulation
@@ -185,7 +184,7 @@ class LoopGradient:
     def give_up(self) -> None:
         self._channel.scope.unit, self._channel.scope.crossed = 1.0, False
         self._accumulation.finish({})
-        self._exchange.tables.forget()
+        self._exchange.forget()
         if self._overlap is not None:
             self._overlap.close({}, {}, 0.0)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -22,25 +24,23 @@ class Tables:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._is_worthwhile = channel.size > 1 and channel.lane is None
         self._others: set[int] = set()
         self._used: dict[int, Tensor] = {}
 
     def scan(self, parameters: Mapping[int, Tensor], own: dict[int, Tensor]) -> dict[int, Tensor]:
-        """Find the rows that this rank has used. Return the gradients without the other rows."""
-        self.forget()
-        if self._is_worthwhile and not self._others.issuperset(own):
+        """Find the rows that this rank has used. Return them, for each table in `own`."""
+        if not self._others.issuperset(own):
             for number, gradient in own.items():
-                if self._may_be_table(number, parameters[number]) and not gradient.is_sparse:
+                if self._may_be_table(number, parameters[number]):
                     self._used[number] = _used_rows(gradient)
-        return own | {n: own[n].index_select(0, _places(used)) for n, used in self._used.items()}
+        return {n: _take(own[n], _places(used)) for n, used in self._used.items()}
 
     def reduce(
-        self, parameters: Mapping[int, Tensor], gradients: Mapping[int, Tensor], scale: float
+        self, parameters: Mapping[int, Tensor], gradients: dict[int, Tensor], scale: float
     ) -> dict[int, Tensor]:
         """Sum the tables among `gradients` in place, and return the rest. It is a collective."""
         rest, scanned, self._used = dict(gradients), self._used, {}
-        if not self._is_worthwhile or self._others.issuperset(gradients):
+        if self._channel.lane or self._others.issuperset(gradients):
             return rest
         for number, gradient in gradients.items():
             if not self._may_be_table(number, parameters[number]):
@@ -52,9 +52,10 @@ class Tables:
             if len(places) > _MOST_USED * len(used):
                 self._others.add(number)
                 continue
-            rows = gradient.index_select(0, places)
+            rows = _take(gradient, places)
             self._channel.reduce(None, rows, rows, "sum", scale)
-            rest.pop(number).index_copy_(0, places, rows)
+            gradients[number] = rest.pop(number).contiguous()
+            _as_bytes(gradients[number])[places] = _as_bytes(rows)
         return rest
 
     def forget(self) -> None:
@@ -78,5 +79,14 @@ def _used_rows(gradient: Tensor) -> Tensor:
     return gradient.contiguous().view(torch.uint8).amax(1)
 
 
-def _places(used: Tensor) -> Tensor:
-    return torch.from_numpy(used.numpy().astype(bool).nonzero()[0])
+def _places(used: Tensor) -> npt.NDArray[np.intp]:
+    return np.flatnonzero(used.numpy() != 0)
+
+
+def _take(gradient: Tensor, places: npt.NDArray[np.intp]) -> Tensor:
+    return gradient.index_select(0, torch.from_numpy(places))
+
+
+def _as_bytes(rows: Tensor) -> npt.NDArray[np.uint8]:
+    """For NumPy, which puts a row in place in one go. `index_copy_` goes element by element."""
+    return rows.view(torch.uint8).numpy()

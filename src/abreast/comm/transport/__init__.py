@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -127,6 +127,15 @@ def fold(parts: Sequence[Tensor], op: Op, out: Tensor) -> None:
 
 def copy_scaled(source: Tensor, scale: float, out: Tensor) -> None:
     if scale != 1:
-        torch.mul(source, scale, out=out)
+        torch.mul(source, _factor(scale, source.dtype), out=out)
     elif out is not source:
         out.copy_(source)
+
+
+@lru_cache(maxsize=8)
+def _factor(scale: float, dtype: torch.dtype) -> Tensor | float:
+    """torch makes a tensor of a number at each call, which takes longer than a small product."""
+    if dtype not in (torch.float32, torch.float64):  # These multiply in more than their precision.
+        return scale
+    with torch.inference_mode(False):
+        return torch.tensor(scale, dtype=dtype, device="cpu")
