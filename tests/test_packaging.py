@@ -99,7 +99,7 @@ def test_the_wheel_is_pure_python_typed_and_licensed(wheel, source):
         assert archive.read(licence) == (ROOT / "LICENSE").read_bytes()
     modules = {path.relative_to(source / "src") for path in (source / "src").rglob("*.py")}
     content = {Path(name) for name in names if ".dist-info/" not in name}
-    assert content == modules | {Path("abreast/py.typed")}
+    assert content == modules | {Path("abreast/py.typed"), Path("abreast/insight/trace/page.css")}
 
 
 def test_from_a_wheel_the_tour_runs_and_resumes_at_another_count(wheel, tmp_path):

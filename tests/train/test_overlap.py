@@ -1,5 +1,7 @@
 """Parcels that leave during the backward pass, on both lanes: a thread's and an accelerator's."""
 
+import os
+import signal
 from contextlib import nullcontext
 from unittest import mock
 
@@ -12,6 +14,7 @@ from abreast.comm.accelerator import Accelerator
 from abreast.comm.lane import HostLane
 from abreast.torch_private import backward_pass_id
 from harness import failure, launch
+from tests.comm.test_hosts import across
 from tests.train.accelerators import as_on_gpus
 from tests.train.oracle import Job, in_one_process, on_ranks
 
@@ -217,3 +220,44 @@ def test_reduce_dtype_is_refused(bitwise, dtype, complaint):
 
     error = failure(main, n=1)
     assert isinstance(error, abreast.ConfigError) and complaint in str(error)
+
+
+@pytest.mark.parametrize("hosts", ["abc", "aab"])
+@pytest.mark.parametrize("fault", ["raises", "is killed"])
+def test_a_fault_among_parcels_ends_the_run_and_is_blamed(hosts, fault):
+    def commit(gradient):
+        if fault == "is killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise ArithmeticError("in the backward pass")
+
+    class Faulty(Job):
+        def before(self, model, step):
+            if (step, abreast.init().rank) == (6, 1):
+                model[0].weight.register_hook(commit)
+
+    with pytest.raises(abreast.RankFailed) as raised:
+        across(hosts, on_lane, HostLane, on_ranks, Faulty(), False)
+    assert raised.value.rank == 1
+
+
+@pytest.mark.parametrize("hosts", ["ab", "aab"])
+def test_a_run_may_end_with_parcels_that_nobody_asked_for(hosts):
+    class Abandoned(Job):
+        def update(self, optimizer):
+            super().update(optimizer)
+            if self.step == self.steps - 1:
+                for _ in self.batch:
+                    break
+
+        def before(self, model, step):
+            self.step = step
+
+        def on_rank(self, world, model, batch):
+            self.batch = batch
+            super().on_rank(world, model, batch)
+
+    job = Abandoned(steps=7)
+    (state, order), starts = across(hosts, on_lane, HostLane, on_ranks, job, False)[0]
+    assert len(starts) == 8 * 3
+    expected = in_one_process(Job(steps=7), order)[1]
+    torch.testing.assert_close(dict(state), dict(expected), rtol=0, atol=1e-11)
