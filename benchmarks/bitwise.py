@@ -19,7 +19,7 @@ import abreast
 from benchmarks.models import WORKS, our_step
 from benchmarks.timing import duration, ratio, table
 
-ROUNDS = 61
+ROUNDS = 41
 CASES = [  # The model, the micro-batch size, and whether `count=` is used.
     ("small MLP", 16, False),
     ("small MLP", 22, True),

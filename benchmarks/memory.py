@@ -10,7 +10,7 @@ from benchmarks.jobs import Job, Rival
 from benchmarks.models import WORKS
 from benchmarks.timing import command_line, goal, megabytes, ratio, table
 
-STEPS = 6  # DDP lays its buckets out anew in the first three.
+STEPS = 30  # DDP lays its buckets out anew in the first three, and heaps fragment for longer.
 
 
 def measure(name: str, rounds: int) -> list[str]:

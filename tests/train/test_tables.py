@@ -47,6 +47,14 @@ def test_sparing_rows_changes_no_bit(n):
     torch.testing.assert_close(dict(state), dict(expected), rtol=0, atol=1e-11)
 
 
+def test_bitwise_spares_rows_too():
+    job = Embedding(batch_size=12, micro_batch_size=2, samples=26)
+    alone = launch(on_ranks, job, True, n=1)[0]
+    for result, scans in launch(with_small_tables, on_ranks, job, True, n=3):
+        torch.testing.assert_close(result, alone, rtol=0, atol=0)
+        assert scans == 9
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("row", [[0, 0], [1, -1], [-1, 0], [2e-38, 0], [torch.nan, 0]], ids=str)
 def test_no_row_is_taken_for_empty(row, dtype, capfd):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from itertools import compress
 from typing import Any
 from weakref import WeakSet
 
@@ -95,6 +96,8 @@ def _advice(loop: Loop, ranks: int) -> str:
 
 def _instances(kinds: tuple[type, ...]) -> list[Any]:
     # Not `isinstance`, which asks proxies for their class and wakes lazy modules.
+    classes = list(kinds)
+    for known in classes:
+        classes += type.__subclasses__(known)
     objects = gc.get_objects()
-    classes = {found for found in set(map(type, objects)) if issubclass(found, kinds)}
-    return [found for found in objects if type(found) in classes]
+    return list(compress(objects, map(set(classes).__contains__, map(type, objects))))

@@ -93,17 +93,19 @@ class Exchange:
         self._channel, self._wires, self._buckets = channel, wires, Buckets(channel)
         self._tables = Tables(channel)
 
-    def prepare(self, parameters: Mapping[int, Tensor], own: Gradients) -> list[Tensor] | None:
-        """Do what `weighted_sum` can before it knows what the others hold. Else, call `forget`.
+    def prepare(
+        self, parameters: Mapping[int, Tensor], parts: Sequence[Gradients], is_ordered: bool
+    ) -> list[Tensor] | None:
+        """Do what the next sum can before it knows what the others hold. If none comes, `forget`.
 
-        That may yield a few tensors with all of `own` but zeros, which are quicker to search.
+        That may yield a few tensors with all of `parts` but zeros, which are quicker to search.
         """
         self.forget()
-        if self._channel.size == 1 or self._channel.lane or any(g.is_sparse for g in own.values()):
+        is_shared = self._channel.size > 1 and not self._channel.lane
+        if not is_shared or any(g.is_sparse for part in parts for g in part.values()):
             return None
-        if rows := self._tables.scan(parameters, own):
-            return list((own | rows).values())
-        return self._buckets.pack(parameters, own)
+        condensed = self._tables.scan(parameters, parts)
+        return condensed if condensed or is_ordered else self._buckets.pack(parameters, parts[0])
 
     def forget(self) -> None:
         self._tables.forget()
@@ -149,7 +151,11 @@ class Exchange:
             return own if scale == 1 else {n: gradient.mul_(scale) for n, gradient in own.items()}
         dense, sparse = held
         result = {number: _dense(parameters[number], own.get(number)) for number in dense}
-        rest = self._tables.reduce(parameters, result, scale)
+
+        def add_up(rows: list[Tensor]) -> None:
+            self._channel.reduce(None, rows[0], rows[0], "sum", scale)
+
+        rest = self._tables.exchange(parameters, [result], add_up)
         self._buckets.reduce(parameters, rest, scale)
         result |= rest
         if sparse:
@@ -205,7 +211,13 @@ class Exchange:
         dense, sparse = held
         parts = [whole(part) for part in own]
         total = parts[0] if parts else whole({})
-        self._buckets.combine(parts, tuple(map(len, spans)), total, add_up)
+        counts, count = tuple(map(len, spans)), len(parts)
+
+        def add_up_table(rows: list[Tensor]) -> None:
+            self._channel.combine(rows[:count], counts, rows[0], add_up)
+
+        rest = self._tables.exchange(parameters, parts or [total], add_up_table)
+        self._buckets.combine(parts, counts, rest, add_up)
         if sparse:
             kept = [_on_host({n: part[n] for n in sparse if n in part}) for part in own]
             parts = [part for theirs in self._channel.gather(_EXCHANGE, kept) for part in theirs]

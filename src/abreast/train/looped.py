@@ -152,8 +152,8 @@ class LoopGradient:
             note["tree"] = [tuple(span) for span, _ in subtrees], self._counts
         if self._overlap is not None:
             self._overlap.close(note, last, self._accumulation.unit)
-        condensed = (
-            None if self._tree else self._exchange.prepare(self._accumulation.parameters, last)
+        condensed = self._exchange.prepare(
+            self._accumulation.parameters, self._parts, is_ordered=self._tree is not None
         )
         self._health.examine(note, self._parts, self._loop, f"step {self._loop.step}", condensed)
 

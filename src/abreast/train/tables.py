@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +15,8 @@ from abreast.comm.channel import Channel
 LEAST_BYTES = 4 * 2**20
 _LEAST_ROW_BYTES = 64
 _MOST_USED = 0.25
+
+_Parts = Sequence[dict[int, Tensor]]
 
 
 class Tables:
@@ -27,39 +30,51 @@ class Tables:
         self._others: set[int] = set()
         self._used: dict[int, Tensor] = {}
 
-    def scan(self, parameters: Mapping[int, Tensor], own: dict[int, Tensor]) -> dict[int, Tensor]:
-        """Find the rows that this rank has used. Return them, for each table in `own`."""
-        if not self._others.issuperset(own):
-            for number, gradient in own.items():
-                if self._may_be_table(number, parameters[number]):
-                    self._used[number] = _used_rows(gradient)
-        return {n: _take(own[n], _places(used)) for n, used in self._used.items()}
+    def scan(self, parameters: Mapping[int, Tensor], parts: _Parts) -> list[Tensor] | None:
+        """Find the rows that this rank has used. If it has a table, return all but the others."""
+        for number in {number for part in parts for number in part} - self._others:
+            if self._may_be_table(number, parameters[number]):
+                self._used[number] = _used_rows([part[number] for part in parts if number in part])
+        if not self._used:
+            return None
+        places = {number: _places(used) for number, used in self._used.items()}
+        return [_take(g, places[n]) if n in places else g for p in parts for n, g in p.items()]
 
-    def reduce(
-        self, parameters: Mapping[int, Tensor], gradients: dict[int, Tensor], scale: float
+    def exchange(
+        self,
+        parameters: Mapping[int, Tensor],
+        parts: _Parts,
+        add_up: Callable[[list[Tensor]], object],
     ) -> dict[int, Tensor]:
-        """Sum the tables among `gradients` in place, and return the rest. It is a collective."""
-        rest, scanned, self._used = dict(gradients), self._used, {}
-        if self._channel.lane or self._others.issuperset(gradients):
+        """Sum the tables into the first of `parts`, and return that one's other gradients.
+
+        It is a collective, and so is `add_up`. That gets a table's rows from each part, and
+        leaves their sum over all ranks in the first.
+        """
+        total, scanned, self._used = parts[0], self._used, {}
+        rest = dict(total)
+        if self._channel.lane or self._others.issuperset(total):
             return rest
-        for number, gradient in gradients.items():
+        for number in total:
             if not self._may_be_table(number, parameters[number]):
                 self._others.add(number)
                 continue
-            used = scanned[number] if number in scanned else _used_rows(gradient)
+            gradients = [part[number] for part in parts]
+            used = scanned[number] if number in scanned else _used_rows(gradients)
             self._channel.reduce(None, used, used, "max")
             places = _places(used)
             if len(places) > _MOST_USED * len(used):
                 self._others.add(number)
                 continue
-            rows = _take(gradient, places)
-            self._channel.reduce(None, rows, rows, "sum", scale)
-            gradients[number] = rest.pop(number).contiguous()
-            _as_bytes(gradients[number])[places] = _as_bytes(rows)
+            total[number] = rest.pop(number).contiguous()
+            if len(places):
+                rows = [_take(gradient, places) for gradient in gradients]
+                add_up([row.view(-1) for row in rows])
+                _as_bytes(total[number])[places] = _as_bytes(rows[0])
         return rest
 
     def forget(self) -> None:
-        """Drop the last scan, since no `reduce` follows it."""
+        """Drop the last scan, since no `exchange` follows it."""
         self._used = {}
 
     def _may_be_table(self, number: int, parameter: Tensor) -> bool:
@@ -74,9 +89,9 @@ class Tables:
         )
 
 
-def _used_rows(gradient: Tensor) -> Tensor:
-    """Return a byte for each row, which is 0 only if all of that row's are."""
-    return gradient.contiguous().view(torch.uint8).amax(1)
+def _used_rows(gradients: list[Tensor]) -> Tensor:
+    """Return a byte for each row, which is 0 only if all of that row's are, in each gradient."""
+    return reduce(torch.maximum, (g.contiguous().view(torch.uint8).amax(1) for g in gradients))
 
 
 def _places(used: Tensor) -> npt.NDArray[np.intp]:
