@@ -10,7 +10,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses=2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 test-cluster: $(VENV)/.test launchers
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal tests/hosts $(ARGS)

@@ -53,7 +53,7 @@ def draw(results: dict[str, Times], path: Path) -> None:
     bars = {rival: bars[rival] for rival in bars if rival in next(iter(results.values()))}
     style = dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], ink)
     with matplotlib.rc_context({**style, "svg.fonttype": "none", "svg.hashsalt": "abreast"}):
-        figure = Figure(figsize=(8, 3.4), layout="constrained")
+        figure = Figure(figsize=(8, 3.8), layout="constrained")
         axes = figure.subplots()
         for slot, (rival, colour) in enumerate(bars.items()):
             places = [
@@ -73,7 +73,7 @@ def draw(results: dict[str, Times], path: Path) -> None:
         axes.set_ylabel("Speed-up over tuned DDP")
         axes.spines[["top", "right"]].set_visible(False)
         axes.spines[:].set_color(ink)
-        figure.legend(loc="outside upper center", ncols=len(bars), frameon=False)
+        figure.legend(loc="outside upper center", ncols=3, frameon=False)
         figure.savefig(path, transparent=True, metadata={"Date": None})
 
 
