@@ -22,6 +22,11 @@ def test_fresh_processes_return_their_values_in_rank_order():
     assert results == [(rank + 10, bytes(2**20)) for rank in range(3)]
 
 
+def test_the_function_sees_the_callers_command_line(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--lr", "0.1"])
+    assert launch(lambda: sys.argv, n=2) == [["train.py", "--lr", "0.1"]] * 2
+
+
 def test_rank_failed_is_raised_from_the_ranks_own_exception():
     def work():
         if os.environ["RANK"] == "1":

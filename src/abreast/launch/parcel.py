@@ -51,7 +51,7 @@ def _renamed(code: CodeType, name: str) -> CodeType:
 
 
 def pack(function: Callable[..., Any], arguments: Sequence[Any]) -> bytes:
-    """Return the import path, the source of any notebook cells and the call, for `unpack`."""
+    """Return the import path, command line, source of notebook cells and call, for `unpack`."""
     call = io.BytesIO()
     pickler = _Pickler(call)
     try:
@@ -61,12 +61,12 @@ def pack(function: Callable[..., Any], arguments: Sequence[Any]) -> bytes:
             f"the function or its arguments cannot be sent to other processes: {error}. "
             "Create such objects inside the function."
         ) from error
-    return pickle.dumps((sys.path, pickler.cells, call.getvalue()))
+    return pickle.dumps((sys.path, sys.argv, pickler.cells, call.getvalue()))
 
 
 def unpack(parcel: bytes | bytearray) -> Any:
     """Ready this process for a call, and return its function and its arguments."""
-    sys.path[:], cells, call = pickle.loads(parcel)
+    sys.path[:], sys.argv[:], cells, call = pickle.loads(parcel)
     for name, lines in cells.items():
         # With no time of change, tracebacks and debuggers do not look for the file.
         linecache.cache[name] = sum(map(len, lines)), None, lines, name
