@@ -193,6 +193,20 @@ def test_a_forked_worker_keeps_neither_the_lock_nor_the_handlers(tmp_path):
     assert launch(run, n=1) == [-signal.SIGTERM]
 
 
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, -15), (signal.SIGUSR1, 0)])
+def test_a_signal_in_a_forked_workers_first_instant_is_not_the_runs(tmp_path, number, code):
+    def run():
+        os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), number))
+        with abreast.init().checkpointer(tmp_path, {}):
+            if (child := os.fork()) == 0:
+                os._exit(0)
+            status = os.waitpid(child, 0)[1]
+            time.sleep(0.5)
+        return os.waitstatus_to_exitcode(status), signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    assert launch(run, n=1, env={"ABREAST_GRACE": "0.1"}) == [(code, set())]
+
+
 def test_a_second_checkpointer_takes_over_from_one_of_the_same_things(tmp_path):
     def run():
         world = abreast.init()

@@ -33,7 +33,10 @@ class Preemption:
         self._earlier: dict[int, Any] = {}
         self._pipe: int | None = None
         self._has_wakeup = False
-        os.register_at_fork(after_in_child=self._leave_to_parent)
+        self._forking = threading.local()
+        os.register_at_fork(
+            before=self._hold, after_in_parent=self._let_in, after_in_child=self._leave_to_parent
+        )
 
     def listen(self) -> None:
         self._is_answered = False
@@ -85,12 +88,20 @@ class Preemption:
         if callable(earlier := self._earlier[number]):
             earlier(number, frame)
 
+    def _hold(self) -> None:
+        """Until a child has its own handlers, a signal to it would count as one to this process."""
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+
+    def _let_in(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+
     def _leave_to_parent(self) -> None:
         was_listening = self._pipe is not None
         self.stop_listening()
         # Slurm may send it to every process of the job, and a worker must keep loading.
         if was_listening and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
             signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        self._let_in()
 
     def _watch(self, read: int) -> None:
         with open(read, "rb", buffering=0) as pipe:
