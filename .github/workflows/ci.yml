@@ -23,7 +23,7 @@ jobs:
       matrix:
         include: # The two ends of the supported range.
           - { python: "3.10", torch: "2.9.1" }
-          - { python: "3.11", torch: "2.13.0" }
+          - { python: "3.13", torch: "2.13.0" }
     env:
       TORCH: ${{ matrix.torch }}
     steps:

@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from operator import attrgetter
 
 import numpy as np
 import psutil
@@ -255,6 +256,7 @@ def test_the_drop_ins_are_attributes_that_import_none_of_the_originals():
         originals = "demucs", "dora", "timm", "lightning", "pytorch_lightning", "lightning_fabric"
         sys.modules.update(dict.fromkeys(originals))  # Importing one of these now fails.
         assert "abreast.compat" not in sys.modules
-        return [getattr(abreast.compat, name).__name__ for name in ("demucs", "timm", "lightning")]
+        compat = attrgetter("compat")(abreast)  # cloudpickle would import a plain attribute.
+        return [getattr(compat, name).__name__ for name in ("demucs", "timm", "lightning")]
 
     assert launch(main, n=1) == [[demucs.__name__, timm.__name__, lightning.__name__]]

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from abreast.insight.check.partings import Parting, rounding
 from abreast.insight.check.records import BUFFER, GRADIENT, START, STEPPED, WEIGHT
@@ -234,11 +235,8 @@ def _wrong_weighting(parting: Parting, counts: tuple[int, int]) -> str | None:
     factor = float(found @ wanted / (wanted @ wanted))
     is_scaled = np.linalg.norm(found - factor * wanted) < 0.3 * np.linalg.norm(found)
     is_scaled &= abs(math.log(abs(factor) or 1)) > 0.9 * abs(math.log(counts[1] / counts[0]))
-    mix = _mix(
-        parting.other,
-        wanted,
-        0.02 * gap + 4 * parting.other.intake.epsilon * np.linalg.norm(wanted),
-    )
+    slack = float(0.02 * gap + 4 * parting.other.intake.epsilon * np.linalg.norm(wanted))
+    mix = _mix(parting.other, wanted, slack)
     own = _mix(parting.other, found, math.inf)
     if mix is not None and own is not None and mix.sum():
         factor = float(own.sum() / mix.sum())
@@ -251,7 +249,7 @@ def _wrong_weighting(parting: Parting, counts: tuple[int, int]) -> str | None:
     return _SCALED.format(factor=factor)
 
 
-def _mix(turn: Turn, target: np.ndarray, slack: float) -> np.ndarray | None:
+def _mix(turn: Turn, target: NDArray[np.float64], slack: float) -> NDArray[np.float64] | None:
     """Return the weights with which the pieces' gradients add up to `target`, if there are any."""
     parts = np.array([part for step in turn.ranks for part in step.parts]).T
     # With no more numbers than pieces, anything is a mix of them.

@@ -64,7 +64,7 @@ class Ledger(NamedTuple):
 
 def in_order(ring: Any, since: int) -> Marks:
     """Return a copy of the marks in a ring's memory from the moment `since` on."""
-    marks = np.frombuffer(ring, dtype=np.int64).reshape(2, -1)
+    marks: Marks = np.frombuffer(ring, dtype=np.int64).reshape(2, -1)
     marks = marks[:, marks[0] >= since]
     return marks[:, np.argsort(marks[0], kind="stable")]
 
