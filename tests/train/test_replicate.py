@@ -96,6 +96,23 @@ def test_with_micro_batches_that_warns_once_or_is_refused(n):
     assert isinstance(error, abreast.ConfigError) and "cannot be bitwise" in str(error)
 
 
+def test_a_scripted_model_gets_the_whole_gradient_and_the_first_pieces_buffers():
+    data = torch.arange(12.0).view(6, 2)
+
+    def main():
+        world = abreast.init()
+        world.replicate(torch.jit.script(nn.BatchNorm1d(2).eval()))
+        model = world.replicate(torch.jit.script(nn.BatchNorm1d(2)), sync_batch_norm=False)
+        for batch in world.loader(data, 6):
+            for x in batch:
+                (model(x) * x).mean().backward()
+        return model.running_mean, model.bias.grad
+
+    for running_mean, gradient in launch(main, n=2):
+        torch.testing.assert_close(running_mean, 0.1 * data[:3].mean(0))
+        torch.testing.assert_close(gradient, data.mean(0) / 2)
+
+
 def test_what_cannot_be_replicated_is_named():
     def main():
         from torch.distributed.device_mesh import init_device_mesh
@@ -108,6 +125,10 @@ def test_what_cannot_be_replicated_is_named():
             (nn.LazyLinear(2), "weight, which has no values yet"),
             (nn.Sequential(nn.SyncBatchNorm(2)), "convert_sync_batchnorm"),
             (nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), "pass the bare model"),
+            (torch.jit.script(nn.Sequential(nn.BatchNorm1d(2))), "TorchScript hides it"),
+            (torch.jit.trace(nn.BatchNorm1d(2), torch.eye(2)), "TorchScript hides it"),
+            (nn.Embedding(3, 2, max_norm=0.5), r"renorm_\(2.0, 0, 0.5\)"),
+            (nn.EmbeddingBag(3, 2, max_norm=1), "max_norm"),
             ([nn.Linear(1, 1)], "not this list"),
         ]:
             with pytest.raises(abreast.ConfigError, match=words):

@@ -115,7 +115,7 @@ def _others(module: nn.Module) -> list[tuple[str, Tensor | None]]:
 
 
 def _set(module: nn.Module, name: str, value: Tensor | None) -> None:
-    now = own_buffers(module).get(name)
+    now = getattr(module, name, None)
     if now is None or value is None or (now.shape, now.dtype) != (value.shape, value.dtype):
         own_buffers(module)[name] = None if value is None else value.detach()
     else:

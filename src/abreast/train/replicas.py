@@ -46,7 +46,7 @@ class Replicas:
             replicate.ready_scaler(model, channel.device)
             self._health.expects_overflow |= model.is_enabled()
             return
-        parameters = replicate.move_and_copy(channel, model, reduce_dtype)
+        parameters = replicate.move_and_copy(channel, model, sync_batch_norm, reduce_dtype)
         if channel.device.type == "cpu":
             keep_freed_memory()
         # What one rank replicates by itself must not take up numbers that all ranks share.

@@ -45,10 +45,10 @@ def check_reduce_dtype(dtype: Any, bitwise: bool) -> None:
 
 
 def move_and_copy(
-    channel: Channel, model: Any, reduce_dtype: torch.dtype | None
+    channel: Channel, model: Any, sync_batch_norm: bool, reduce_dtype: torch.dtype | None
 ) -> dict[str, Tensor]:
     """Move a module or a parameter to the device, copy rank 0's values, return its parameters."""
-    _refuse_the_unfit(model)
+    _refuse_the_unfit(model, sync_batch_norm)
     if isinstance(model, Tensor):
         model.data = model.data.to(channel.device)
         parameters, buffers = {"parameter": model}, {}
@@ -64,20 +64,15 @@ def move_and_copy(
     return parameters
 
 
-def _refuse_the_unfit(model: Any) -> None:
+def _refuse_the_unfit(model: Any, sync_batch_norm: bool) -> None:
     def refuse(problem: str) -> ConfigError:
         return ConfigError(f"{NAME} at {call_site()} {problem}")
 
     if isinstance(model, nn.Module):
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         for name, module in model.named_modules():
-            if isinstance(module, nn.parallel.DistributedDataParallel):
-                raise refuse("takes the place of DistributedDataParallel: pass the bare model.")
-            if isinstance(module, nn.SyncBatchNorm):
-                raise refuse(
-                    f"found a SyncBatchNorm at {name!r}. It synchronises plain BatchNorm itself, "
-                    "so leave out `convert_sync_batchnorm`."
-                )
+            if problem := _problem_of(name, module, sync_batch_norm):
+                raise refuse(problem)
     elif isinstance(model, Tensor) and model.is_leaf:
         tensors = {"the parameter": model}
     else:
@@ -91,6 +86,31 @@ def _refuse_the_unfit(model: Any) -> None:
             raise refuse(
                 f"cannot copy {name}, which has no values yet. Run or load the model first."
             )
+
+
+def _problem_of(name: str, module: nn.Module, sync_batch_norm: bool) -> str | None:
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return "takes the place of DistributedDataParallel: pass the bare model."
+    if isinstance(module, nn.SyncBatchNorm):
+        return (
+            f"found a SyncBatchNorm at {name!r}. It synchronises plain BatchNorm itself, "
+            "so leave out `convert_sync_batchnorm`."
+        )
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    is_scripted_norm = is_scripted and "BatchNorm" in getattr(module, "original_name", "")
+    if is_scripted_norm and module.training and sync_batch_norm:
+        return (
+            f"cannot synchronise the BatchNorm at {name!r}, since TorchScript hides it. Pass the "
+            "plain model, or sync_batch_norm=False. If it is frozen, call its `eval()` first."
+        )
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
+        return (
+            f"found an embedding with max_norm at {name!r}. Its forward pass changes the rows that "
+            "it looks up, which differ between ranks. Leave that out, and after each step run:\n\n"
+            "    with torch.no_grad():\n"
+            f"        embedding.weight.renorm_({module.norm_type}, 0, {module.max_norm})"
+        )
+    return None
 
 
 def _groups(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
