@@ -163,6 +163,51 @@ def test_the_users_own_shuffling_loader_resumes_in_a_later_epoch(tmp_path):
     assert launch(run, n=2) == [pieces[4:] for pieces in whole]
 
 
+@pytest.mark.parametrize("stop", [3, 4, 5, 6], ids="{} steps".format)
+@pytest.mark.parametrize("periodic", [True, False])
+def test_a_sampler_with_its_own_generator_goes_on_as_in_plain_pytorch(tmp_path, stop, periodic):
+    def sampler():
+        generator = torch.Generator().manual_seed(5)
+        return torch.utils.data.RandomSampler(range(12), generator=generator)
+
+    def run(last):
+        world, seen = abreast.init(), []
+        loader = world.loader(range(12), 4, sampler=sampler())
+        next(iter(loader))
+        saver = world.checkpointer(tmp_path, {"train": loader}, every=stop if periodic else None)
+        saver.restore()
+        for _ in range(loader.epoch, 3):
+            for batch in loader:
+                seen.append(batch.indices)
+                list(batch)
+                if loader.step == last and (periodic or last % 3):  # Else let the epoch end.
+                    break
+            if loader.step == last:
+                break
+        saver.wait() if periodic else saver.save()
+        return seen
+
+    plain = torch.utils.data.DataLoader(range(12), 4, sampler=sampler())
+    expected = [indices.tolist() for _ in range(3) for indices in plain]
+    assert launch(run, stop + periodic, n=2)[0][:stop] == expected[:stop]
+    assert launch(run, None, n=3) == [expected[stop:]] * 3
+
+
+def test_a_generator_that_cannot_be_put_back_is_told_of():
+    def run():
+        world, data = abreast.init(), torch.utils.data
+        sampler = data.RandomSampler(range(4), generator=torch.Generator())
+        without = world.loader(range(4), 2, sampler=range(4)).state_dict()
+        with pytest.raises(abreast.ConfigError, match="saved without a `generator=`"):
+            world.loader(range(4), 2, sampler=sampler).load_state_dict(without)
+        loader = world.batches(data.DataLoader(range(4), 2, sampler=sampler))
+        loader.load_state_dict(loader.state_dict() | {"epoch": 1, "position": 1})
+        with pytest.warns(abreast.AbreastWarning, match="repeats some samples"):
+            list(loader)
+
+    launch(run, n=1)
+
+
 def test_a_run_of_a_number_of_steps_resumes_on_an_epochs_edge_and_can_be_made_longer(tmp_path):
     def run(folder, steps):
         world = abreast.init(seed=0)

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
+from abreast.data.generators import own_generators
 from abreast.data.source import Dealer, Dealt, Place, forward_epoch
 from abreast.data.stream import Stream
-from abreast.errors import ConfigError, whole_number
+from abreast.errors import ConfigError, warn, whole_number
 from abreast.nested import flatten
 from abreast.order.seeds import Purpose, derive
 from abreast.scope import Piece
 
 _NEXT = Call("`for batch in world.batches(...)`")
+_OWN_GENERATOR = (
+    "world.batches resumes in mid-epoch, but the `generator=` of your loader or sampler starts "
+    "afresh, so this epoch repeats some samples and misses others. Leave it out: abreast seeds "
+    "the global one for each rank and epoch."
+)
 
 
 def _first_length(item: Any) -> int:
@@ -35,6 +42,7 @@ class DividedSource:
 
     batch_size: int | None = None
     may_differ = reads_ahead = False
+    generators: Sequence[torch.Generator] = ()
 
     def __init__(
         self,
@@ -47,7 +55,7 @@ class DividedSource:
             raise ConfigError(f"world.batches takes an iterable, not a {type(iterable).__name__}.")
         self._channel, self._iterable, self._size = channel, iterable, size or _first_length
         self._accumulate = whole_number("accumulate", accumulate, least=1)
-        self._epoch = 0
+        self._epoch, self._orderers = 0, (iterable, getattr(iterable, "sampler", None))
         self.dataset = getattr(iterable, "dataset", iterable)
 
     def identity(self) -> dict[str, Any]:
@@ -62,6 +70,9 @@ class DividedSource:
     def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
         self._forward_epoch(place.epoch)
         rank, position = dealer.rank, place.position
+        must_replay = position and place.epoch and not place.bookmark
+        if must_replay and rank == 0 and own_generators(*self._orderers):
+            warn(_OWN_GENERATOR)
         stream = Stream(
             self._iterable,
             derive(place.key(Purpose.SOURCE), rank),
@@ -98,7 +109,7 @@ class DividedSource:
 
     def _forward_epoch(self, epoch: int) -> None:
         """Tell a `DistributedSampler` and its like of the epoch, unless the user does."""
-        for thing in (self._iterable, getattr(self._iterable, "sampler", None)):
+        for thing in self._orderers:
             if getattr(thing, "epoch", self._epoch) == self._epoch:
                 forward_epoch(epoch, thing)
         self._epoch = epoch

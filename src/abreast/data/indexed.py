@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from abreast.data.generators import own_generators
 from abreast.data.source import Dealer, Dealt, Place, batches_in, forward_epoch, length_of
 from abreast.data.workers import Workers
 from abreast.order.permutation import shuffled
@@ -97,6 +98,8 @@ class IndexedSource:
         self.dataset, self.batch_size = dataset, batch_size
         self._shuffle, self._drop_last = shuffle, drop_last
         self._sampler, self._batch_sampler = sampler, batch_sampler
+        self._samplers = sampler, batch_sampler, getattr(batch_sampler, "sampler", None)
+        self.generators: Sequence[torch.Generator] = own_generators(*self._samplers)
         self.may_differ = sampler is not None or batch_sampler is not None
         self._fetcher = _Fetcher(dataset, collate)
         self._workers = Workers(self._fetcher, dataset, options)
@@ -123,8 +126,7 @@ class IndexedSource:
     def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
         with Snapshot():
             seed_all(place.key(Purpose.SAMPLER))
-            inner = getattr(self._batch_sampler, "sampler", None)
-            forward_epoch(place.epoch, self.dataset, self._sampler, self._batch_sampler, inner)
+            forward_epoch(place.epoch, self.dataset, *self._samplers)
         self._fetcher.epoch = place.epoch
         # The workers run ahead through one copy of the plan, and we follow through the other.
         ahead, plan = tee(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
 from abreast.data.batch import Batch
+from abreast.data.generators import Generators
 from abreast.data.progress import Progress
 from abreast.data.source import Dealer, Dealt, Place, Source
 from abreast.data.transfer import on_device
@@ -62,6 +63,7 @@ class Loader:
         self._micro_batch_size, self._steps = micro_batch_size, steps
         self._progress = Progress(channel, progress)
         self._cursor = _Cursor(Place(seed, 0), 0)
+        self._generators = Generators(source.generators)
         self._loads = 0
         self._has_warned = False
 
@@ -103,7 +105,10 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch done. It is the same on every rank."""
         place = copy.deepcopy(self._cursor.place._asdict())
-        return {**place, "step": self.step, "source": self._source.identity()}
+        state = {**place, "step": self.step, "source": self._source.identity()}
+        if self._generators:
+            state["generators"] = self._generators.states(self.epoch)
+        return state
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise a `ConfigError` that names the difference, if `state` does not fit."""
@@ -120,6 +125,12 @@ class Loader:
                     f"on exactly with {now}, since your own code divides the data. Use {then} "
                     "again, or leave it out of the state to start its epoch afresh."
                 )
+        if len(state.get("generators", ())) != len(self._generators):
+            then = "without" if self._generators else "with"
+            raise ConfigError(
+                f"the loader was saved {then} a `generator=` in its sampler, and now the order "
+                "would be another. Build the sampler as it was."
+            )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved place, with the saved seed, at any batch size."""
@@ -129,6 +140,7 @@ class Loader:
             warn(f"world.batches was saved with {then} processes: with {now} it cannot be exact.")
         place = Place(*(copy.deepcopy(state[name]) for name in Place._fields))
         self._cursor = _Cursor(place, state["step"])
+        self._generators.load(place.epoch, state.get("generators", ()))
         self._loads += 1
 
     def __iter__(self) -> Iterator[Batch]:
@@ -168,6 +180,7 @@ class Loader:
                 channel.scope.batches += 1
                 progress.advance(dealt.size)
 
+        self._generators.begin(cursor.place.epoch)
         self._events.batch_wanted.emit(self)
         with closing(self._read(cursor.place, dealer)) as batches:
             for dealt in batches:

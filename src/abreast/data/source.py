@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from abreast.order.plan import Cut, count_passes, deal
 from abreast.order.seeds import Purpose, derive
 from abreast.scope import Piece
@@ -83,6 +85,8 @@ class Source(Protocol):
     """Whether the user's code decides the order, so that ranks must compare their batches."""
     reads_ahead: bool
     """Whether workers load before a batch is asked for, so that taking one early shows nowhere."""
+    generators: Sequence[torch.Generator]
+    """Those of its samplers, which are in the same state on every rank."""
 
     def identity(self) -> dict[str, Any]:
         """Return what must be the same for a saved place to mean the same samples."""

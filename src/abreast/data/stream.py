@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -114,6 +115,7 @@ def _digest(samples: list[Any]) -> int:
 class StreamSource:
     may_differ = True
     reads_ahead = False
+    generators: Sequence[torch.Generator] = ()
 
     def __init__(
         self,
