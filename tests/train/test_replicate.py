@@ -96,6 +96,20 @@ def test_with_micro_batches_that_warns_once_or_is_refused(n):
     assert isinstance(error, abreast.ConfigError) and "cannot be bitwise" in str(error)
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_buffers_can_still_be_resized_as_quantization_observers_do(first):
+    def main():
+        world, model = abreast.init(), nn.Module()
+        model.register_buffer("seen", torch.zeros(first))
+        world.replicate(model)
+        for batch in world.loader(torch.arange(1.0, 6), 2):
+            for x in batch:
+                model.seen.resize_(len(model.seen) + 1)[-1] = x[0]
+        return model.seen[first:].tolist()
+
+    assert launch(main, n=2) == [[1, 3, 5]] * 2
+
+
 def test_a_scripted_model_gets_the_whole_gradient_and_the_first_pieces_buffers():
     data = torch.arange(12.0).view(6, 2)
 

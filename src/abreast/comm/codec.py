@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import io
 import pickle
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +22,14 @@ def flat(tensor: Tensor) -> Tensor:
 
 def raw(tensor: Tensor) -> memoryview:
     """Return a tensor's bytes. For a contiguous CPU tensor, this is its own memory."""
-    return flat(tensor.detach().cpu()).view(torch.uint8).numpy().data
+    row = flat(tensor.detach().cpu())
+    if not row.numel():
+        return memoryview(bytearray())
+    if type(row) is not Tensor or not row.data_ptr():
+        return row.view(torch.uint8).numpy().data
+    # `Tensor.numpy` would forbid `resize_` for good, also on the tensor that this is a view of.
+    layout = {"version": 3, "typestr": "|u1", "shape": (row.nbytes,), "data": (row.data_ptr(), 0)}
+    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=row)).data
 
 
 def from_raw(data: bytes | memoryview, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:

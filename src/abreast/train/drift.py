@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abreast.answers import Answers
 from abreast.comm import readback
-from abreast.comm.codec import flat, is_plain
+from abreast.comm.codec import flat, is_plain, raw
 from abreast.errors import OutOfStep, call_site, rank_table
 from abreast.scope import Loop
 from abreast.torch_private import version
@@ -60,10 +60,10 @@ class Checksums:
 def _checksum(tensor: Tensor) -> Tensor:
     if not is_plain(tensor):
         return torch.tensor(0, device="cpu")
-    data = flat(tensor.detach()).view(torch.uint8)
-    if data.is_cpu:
-        return torch.tensor(zlib.crc32(data.numpy().data), device="cpu")
+    if tensor.is_cpu:
+        return torch.tensor(zlib.crc32(raw(tensor)), device="cpu")
     # Weaker, since it is blind to order, but exact, and it keeps the weights on their device.
+    data = flat(tensor.detach()).view(torch.uint8)
     if data.storage_offset() % 8:
         data = data.clone()
     whole = len(data) // 8 * 8
