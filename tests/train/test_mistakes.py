@@ -71,6 +71,12 @@ def clipped_inside():
     run.each_piece(lambda x: (run.loss(x).backward(), nn.utils.clip_grad_norm_(parameters, 0.1)))
 
 
+def assigned_inside():
+    run = Run()
+    weight = run.model.weight
+    run.each_piece(lambda x: setattr(weight, "grad", *torch.autograd.grad(run.loss(x), weight)))
+
+
 def loose_temperature():
     run, temperature = Run(), nn.Parameter(torch.ones(()))
     run.optimizer.add_param_group({"params": [temperature]})
@@ -137,6 +143,7 @@ MISTAKES = {
     "cleared only inside": (cleared_only_inside, "was cleared", THE_LOOP),
     "zeroed only inside": (zeroed_only_inside, "was cleared", THE_LOOP),
     "clipped inside": (clipped_inside, "cleared or changed", THE_LOOP),
+    "assigned inside": (assigned_inside, "of weight was", "backward(parameters, gradients)"),
     "temperature": (loose_temperature, "shape () that is not", "temperature = world.replicate("),
     "nothing replicated": (nothing_replicated, "not replicated", "model = world.replicate("),
     "left early": (left_early, "rank 0 left `for ... in batch` early", THE_LOOP),
@@ -170,6 +177,18 @@ def test_the_message_has_the_cause_the_line_and_the_fix(name, n):
     error = failure(mistake, n=n)
     assert isinstance(error, abreast.ConfigError), error
     assert cause in str(error) and fix in str(error) and "test_mistakes.py:" in str(error)
+
+
+def test_the_fix_for_an_assigned_gradient_weights_it_as_a_pieces_mean():
+    def main():
+        world = abreast.init()
+        weight = world.replicate(nn.Parameter(torch.ones(())))
+        for batch in world.loader(torch.tensor([1.0, 2, 6]), 3):
+            for x in batch:
+                torch.autograd.backward([weight], torch.autograd.grad((weight * x).mean(), weight))
+        return weight.grad.item()
+
+    assert launch(main, n=2) == [pytest.approx(3)] * 2
 
 
 def test_models_of_different_shapes():

@@ -22,11 +22,8 @@ class Accumulation:
         self.unit = 1.0
         self.used: set[int] = set()
         self._marks: dict[int, tuple[Tensor, int]] = {}
-        self._earlier = {
-            number: gradient
-            for number, parameter in parameters.items()
-            if (gradient := parameter.grad) is not None and parameter.requires_grad
-        }
+        self._found = {n: grad for n, p in parameters.items() if (grad := p.grad) is not None}
+        self._earlier = {n: grad for n, grad in self._found.items() if parameters[n].requires_grad}
         self._stand_in()
 
     def _stand_in(self) -> None:
@@ -47,9 +44,12 @@ class Accumulation:
         self.used.add(number)
 
     def check(self) -> None:
-        """Report a gradient that anything but autograd has changed."""
+        """Report a gradient that anything but autograd has set or changed."""
         for number, (gradient, then) in self._marks.items():
             if self.parameters[number].grad is not gradient or version(gradient) != then:
+                self._on_tampering(number)
+        for number in self.parameters.keys() - self._marks.keys() - self._found.keys():
+            if number >= 0 and self.parameters[number].grad is not None:
                 self._on_tampering(number)
 
     def is_cleared(self) -> bool:

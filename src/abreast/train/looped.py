@@ -230,5 +230,6 @@ def _refuse_clearing(scope: Scope, names: Mapping[int, str], number: int) -> Non
         "        for x, y in batch:\n"
         "            loss_fn(model(x), y).backward()\n"
         "        optimizer.step()\n"
-        "        optimizer.zero_grad()"
+        "        optimizer.zero_grad()\n\n"
+        "In place of setting `.grad` there, call `torch.autograd.backward(parameters, gradients)`."
     )
