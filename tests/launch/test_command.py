@@ -34,6 +34,16 @@ def test_the_supervisor_never_imports_torch(tmp_path):
     assert "No module named torch.no_such_module" in done.stderr
 
 
+def test_the_ranks_of_one_run_order_a_set_alike(tmp_path):
+    command = [*RUN, "-n", "3", script(tmp_path, "print(*set('abcdefghijklmnopqrstuvwxyz'))")]
+    first, second, fixed = (
+        run(command, env={"PYTHONHASHSEED": seed}).stdout.splitlines() for seed in ("", "", "7")
+    )
+    assert first == first[:1] * 3 and first != second
+    plain = run([sys.executable, command[-1]], env={"PYTHONHASHSEED": "7"})
+    assert fixed == plain.stdout.splitlines() * 3
+
+
 def test_a_plain_run_loads_nothing_that_is_slow_to_import(tmp_path):
     supervisor = f"""
         import sys

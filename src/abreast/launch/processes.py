@@ -47,6 +47,10 @@ def common_environment(size: int, port: int, *, has_bar: bool = False) -> dict[s
     }
     if has_bar:
         inherited[link.HAS_BAR] = "1"
+    # Or a set of strings has another order on each rank. A fixed one would hide from `abreast
+    # check` that the script depends on it.
+    if inherited.get("PYTHONHASHSEED", "") in ("", "random"):
+        inherited["PYTHONHASHSEED"] = str(int.from_bytes(os.urandom(4), "big"))
     return inherited | {
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),
