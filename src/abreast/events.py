@@ -51,6 +51,8 @@ class Events:
         """A rank left the loop early, so it comes to nothing. Put back what it changed."""
         self.loop_done: Event[[Loop]] = Event()
         """The whole batch's gradient is in `.grad`, and the user's code goes on."""
+        self.step_began: Event[[object]] = Event()
+        """This optimizer is about to step, on all ranks."""
         self.loader_ran_out: Event[[object]] = Event()
         """An iteration over this loader came to its end."""
         self.saving_began: Event[[]] = Event()

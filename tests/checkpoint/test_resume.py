@@ -193,6 +193,83 @@ def test_a_sampler_with_its_own_generator_goes_on_as_in_plain_pytorch(tmp_path, 
     assert launch(run, None, n=3) == [expected[stop:]] * 3
 
 
+@pytest.mark.parametrize("stop", [3, 4])
+@pytest.mark.parametrize("kind", ["dense", "sparse", "sharded"])
+def test_a_gradient_is_saved_while_it_waits_for_its_step(tmp_path, kind, stop):
+    def build():
+        model = torch.nn.Embedding.from_pretrained(
+            torch.ones(12, 2), False, sparse=kind == "sparse"
+        )
+        return model, torch.optim.SGD(model.parameters(), lr=0.5)
+
+    def run(last):
+        world, (model, optimizer) = abreast.init(), build()
+        world.replicate(model)
+        if kind == "sharded":
+            world.shard_optimizer(optimizer)
+        loader = world.loader(range(12), 2)
+        state = {"model": model, "optimizer": optimizer, "train": loader}
+        saver = world.checkpointer(tmp_path, state)
+        saver.restore()
+        saver.save()
+        saver.restore()
+        for batch in loader:
+            if loader.step % 2 == 0:
+                optimizer.zero_grad()
+            for x in batch:
+                model(x).square().mean().backward()
+            if loader.step % 2 == 0:
+                optimizer.step()
+            if loader.step == last:
+                break
+        return saver.save(), model.weight.detach()
+
+    model, optimizer = build()
+    for batches in torch.arange(12).view(3, 2, 2):
+        optimizer.zero_grad()
+        for x in batches:
+            model(x).square().mean().backward()
+        optimizer.step()
+    folder, _ = launch(run, stop, n=2)[0]
+    assert bool(torch.load(folder / "_abreast.pt")["gradients"]) == bool(stop % 2)
+    for _, weight in launch(run, None, n=2):
+        assert torch.equal(weight, model.weight)
+
+
+@pytest.mark.parametrize("every", [3, 4])
+def test_zipped_loaders_resume_together_also_on_an_epochs_edge(tmp_path, every):
+    def run():
+        world = abreast.init(seed=0)
+        short, long = (world.loader(range(size), 2, shuffle=True) for size in (6, 10))
+        world.checkpointer(tmp_path, {"short": short, "long": long}, every=every).restore()
+        seen = []
+        for _ in range(short.epoch, 2):
+            for a, b in zip(short, long, strict=False):
+                list(a), list(b)
+                seen.append((a.indices, b.indices))
+        return seen
+
+    whole = launch(run, n=2)[0]
+    assert len(whole) == 6 and launch(run, n=1) == [whole[every:]]
+
+
+def test_a_second_loader_keeps_its_place_only_if_the_run_broke_off_in_it(tmp_path):
+    def run():
+        world = abreast.init()
+        first, second = world.loader(range(2), 2), world.loader(range(6), 2)
+        saver = world.checkpointer(tmp_path, {"first": first, "second": second})
+        for a, b in zip(first, second, strict=False):
+            list(a), list(b)
+        zipped = saver.save()
+        for batch in second:
+            list(batch)
+            break
+        states = [torch.load(folder / "second.pt") for folder in (zipped, saver.save())]
+        return [(state["epoch"], state["position"]) for state in states]
+
+    assert launch(run, n=1) == [[(1, 0), (1, 2)]]
+
+
 def test_a_generator_that_cannot_be_put_back_is_told_of():
     def run():
         world, data = abreast.init(), torch.utils.data

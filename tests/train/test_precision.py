@@ -120,6 +120,24 @@ def test_a_compiled_model_without_batch_norm_is_one_graph(transport):
     assert launch(main, n=2, transport=transport) == [2, 2]
 
 
+def test_an_optimizers_step_is_compiled_once_beside_a_checkpointer(tmp_path, transport):
+    def main():
+        world, graphs = abreast.init(), []
+        weight = world.replicate(nn.Parameter(torch.zeros(1)))
+        optimizer = torch.optim.SGD([weight], lr=1)
+        world.checkpointer(tmp_path, {"optimizer": optimizer})
+        step = torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(1) or graph)
+        for number, batch in enumerate(world.loader(torch.ones(8), 2)):
+            for x in batch:
+                (weight * x).mean().backward()
+            with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+                step()
+            optimizer.zero_grad()
+        return weight.item(), len(graphs)
+
+    assert launch(main, n=2, transport=transport) == [(-4, 1)] * 2
+
+
 def test_a_hugging_face_model_with_its_own_containers(transport):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)

@@ -50,7 +50,7 @@ class Checkpointer:
         """The first loader in the state, at whose batches it saves by itself."""
         self._every = self._check_every(every)
         self._is_solo = self._channel.scope.alone
-        self._stage = Stage()
+        self._stage, self._unapplied = Stage(), keeper.unapplied
         self._is_closed = False
         self._torn: str | None = None
         self._saved_step: int | None = None
@@ -114,6 +114,7 @@ class Checkpointer:
         own = saved.pop(layout.OWN)
         self._require_fit(call, folder, saved, own["entries"])
         self._load(call, folder, saved)
+        self._unapplied.load(self._things, own.get("gradients", {}))
 
         state = generators.choose(channel, own["random"])
         randomness.import_state(state, channel.device)
@@ -172,9 +173,10 @@ class Checkpointer:
                     channel, call, random or randomness.export_state(channel.device)
                 ),
                 "entries": {key: entries.describe(thing) for key, thing in self._things.items()},
+                "gradients": self._unapplied.collect(self._things),
             }
             # On every rank, since taking a state may be a collective.
-            states = {key: entries.state_of(thing) for key, thing in self._things.items()}
+            states = {key: self._state_of(thing) for key, thing in self._things.items()}
 
             def write() -> Path:
                 writer = self._keeper.writer(self.directory)
@@ -219,6 +221,11 @@ class Checkpointer:
                 "itself, such as that of world.map. Call it on every rank, outside."
             )
         return call
+
+    def _state_of(self, thing: Any) -> Any:
+        if isinstance(thing, Loader) and self.loader is not None:
+            return thing._state_beside(self.loader)
+        return entries.state_of(thing)
 
     def _step(self) -> int:
         return self._channel.scope.batches if self.loader is None else self.loader.step

@@ -9,10 +9,12 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from abreast import settings
+from abreast.checkpoint.gradients import Unapplied
 from abreast.checkpoint.preemption import Preemption
 from abreast.checkpoint.writer import Writer
 from abreast.comm.channel import Channel
@@ -46,6 +48,10 @@ class Keeper:
         self._on_duty: list[Checkpointer] = []
         self._preemption: Preemption | None = None
         self._pid = os.getpid()
+
+    @cached_property
+    def unapplied(self) -> Unapplied:
+        return Unapplied(self._events)
 
     def open(self, directory: str | os.PathLike[str]) -> Path:
         """On rank 0, claim a directory, and return the one path by which it is known."""

@@ -64,7 +64,9 @@ class Loader:
         self._progress = Progress(channel, progress)
         self._cursor = _Cursor(Place(seed, 0), 0)
         self._generators = Generators(source.generators)
-        self._loads = 0
+        self._loads = self._iterations = 0
+        self._ended_at = 0
+        """How many batches all loaders had done when this one's last iteration ended."""
         self._has_warned = False
 
     @property
@@ -104,11 +106,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch done. It is the same on every rank."""
-        place = copy.deepcopy(self._cursor.place._asdict())
-        state = {**place, "step": self.step, "source": self._source.identity()}
-        if self._generators:
-            state["generators"] = self._generators.states(self.epoch)
-        return state
+        return self._state_at(self._cursor)
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise a `ConfigError` that names the difference, if `state` does not fit."""
@@ -149,6 +147,7 @@ class Loader:
         start = self._cursor = before.next_epoch() if before.is_spent else before
         self._agree(_NAME, start)
         self._warn_of_idle_ranks()
+        self._iterations += 1
         try:
             while self._steps is None or self.step < self._steps:
                 loads = self._loads
@@ -156,6 +155,8 @@ class Loader:
                 if self._steps is None and loads == self._loads:
                     break
         finally:
+            self._iterations -= 1
+            self._ended_at = self._channel.scope.batches
             self._progress.close()
             if self._cursor is start:  # It was only a peek.
                 self._cursor = before
@@ -228,6 +229,24 @@ class Loader:
             for dealt in batches:
                 yield dealt
                 progress.advance(dealt.size)
+
+    def _state_beside(self, first: Loader) -> dict[str, Any]:
+        """Return the state to save in a run whose epochs are those of `first`.
+
+        If that went on after this one was left, as `zip` leaves the longer, the rest of this
+        one's epoch is not to come.
+        """
+        ran_out_since = not first._cursor.is_spent and first._ended_at >= self._ended_at
+        is_left = self._cursor.is_spent and not self._iterations
+        is_over = is_left and (first._iterations or ran_out_since)
+        return self._state_at(self._cursor.next_epoch() if is_over else self._cursor)
+
+    def _state_at(self, cursor: _Cursor) -> dict[str, Any]:
+        place = copy.deepcopy(cursor.place._asdict())
+        state = {**place, "step": cursor.step, "source": self._source.identity()}
+        if self._generators:
+            state["generators"] = self._generators.states(cursor.place.epoch)
+        return state
 
     def _read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
         source = self._source

@@ -17,6 +17,7 @@ from abreast.train.beside import Wrappers
 from abreast.train.flat import FlatGradient
 from abreast.train.parameters import Parameters
 from abreast.train.replicate import is_distributed_tensor
+from abreast.uncompiled import uncompiled
 
 
 class StepGuard:
@@ -29,13 +30,13 @@ class StepGuard:
         wrappers: Wrappers,
     ) -> None:
         self._scope, self._parameters, self._flat = scope, parameters, flat
-        self._wrappers = wrappers
+        self._events, self._wrappers = events, wrappers
         self._strangers: Any = WeakTensorKeyDictionary()
         """Parameters that are stepped and not replicated. Each has a weak reference to the
         gradient that it got in a loop, None if it got none, or False if DDP or FSDP has it."""
         self.must_search = True
         events.loop_began.listen(self._search)
-        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_pre_hook(uncompiled(self._before_step))
 
     def _search(self, loop: Loop) -> None:
         # An optimizer first shows itself at its step, too late to see where its gradients came
@@ -74,6 +75,7 @@ class StepGuard:
             looped = self._strangers.get(parameter)
             if looped and parameter.grad is not None and looped() is parameter.grad:
                 self._refuse_unless_managed(parameter)
+        self._events.step_began.emit(optimizer)
 
     def _refuse_unless_managed(self, parameter: Tensor) -> None:
         managed = [p for model in self._wrappers.search() for p in model.parameters()]
