@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from abreast.answers import Notes
 from abreast.events import Events
 from abreast.scope import Loop
+from abreast.train.parameters import parameters_of
 
 
 class Unapplied:
@@ -27,7 +28,7 @@ class Unapplied:
     def collect(self, things: Mapping[str, Any]) -> dict[str, list[Tensor | None]]:
         """Return the gradients of each optimizer that has had a loop since its last step."""
         waiting = {
-            key: [p.grad if type(p.grad) is Tensor else None for p in _parameters(thing)]
+            key: [p.grad if type(p.grad) is Tensor else None for p in parameters_of(thing)]
             for key, thing in things.items()
             if isinstance(thing, Optimizer) and self._loops_at_step.get(thing, 0) != self._loops
         }
@@ -37,7 +38,7 @@ class Unapplied:
         for key in things.keys() & saved.keys():
             if isinstance(things[key], Optimizer):
                 self._loops_at_step[things[key]] = -1
-                for parameter, gradient in zip(_parameters(things[key]), saved[key], strict=True):
+                for parameter, gradient in zip(parameters_of(things[key]), saved[key], strict=True):
                     parameter.grad = None if gradient is None else _like(parameter, gradient)
 
     def _count(self, loop: Loop, notes: Notes) -> None:
@@ -45,10 +46,6 @@ class Unapplied:
 
     def _mark(self, optimizer: object) -> None:
         self._loops_at_step[optimizer] = self._loops
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _like(parameter: Tensor, gradient: Tensor) -> Tensor:

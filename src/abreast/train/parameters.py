@@ -9,8 +9,13 @@ from itertools import count
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from abreast.scope import Scope
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 class Parameters:

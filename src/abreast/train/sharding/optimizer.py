@@ -21,7 +21,7 @@ from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
 from abreast.errors import ConfigError, call_site
 from abreast.events import Events
-from abreast.train.parameters import Parameters
+from abreast.train.parameters import Parameters, parameters_of
 from abreast.train.sharding.kinds import NAME, By, choose_grain, known_grain
 from abreast.train.sharding.ledger import Ledger
 from abreast.train.sharding.plan import Plan, situation
@@ -77,7 +77,7 @@ class _Hooks:
         """Empty between steps, and always the same object, or a compiled step compiles anew."""
 
         optimizer.state = Parts(dict, optimizer.state)
-        self._ledger.adopt({p: p for p in _parameters_of(optimizer)}, optimizer.state)
+        self._ledger.adopt({p: p for p in parameters_of(optimizer)}, optimizer.state)
         optimizer.register_step_pre_hook(self._before_step)
         # The user's hooks must find all weights updated, also those that were there before.
         handle: Any = optimizer.register_step_post_hook(self._after_step)
@@ -219,14 +219,10 @@ class _Hooks:
             )
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
-
-
 def _numbered(optimizer: Optimizer, saved: dict[str, Any]) -> dict[int, Tensor]:
     """Return the parameters under the numbers that a state dict has for them."""
     numbers = (number for group in saved["param_groups"] for number in group["params"])
-    return dict(zip(numbers, _parameters_of(optimizer), strict=False))  # torch refuses a misfit.
+    return dict(zip(numbers, parameters_of(optimizer), strict=False))  # torch refuses a misfit.
 
 
 def _on_host(value: Any) -> Any:
