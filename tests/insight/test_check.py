@@ -96,6 +96,7 @@ RIGHT = {
     "a flat script": {"loader": OWN.format("24 // world.size"), "step": FLAT},
     "DDP itself": {"loader": OWN.format("24 // world.size"), "step": FLAT, "wrap": DDP},
     "a sharded optimizer": {"before": "world.shard_optimizer(optimizer)"},
+    "an export on the side": {"before": "torch.export.export(model, (inputs,))"},
     "several loaders": {
         "before": "other = iter(world.loader(dataset, 2, steps=99))",
         "late": "for x, y in next(other): model(x).square().mean().backward()",

@@ -115,7 +115,7 @@ class Witness:
 
     def _before_forward(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
         scope, kind = self._channel.scope, self._channel.device.type
-        if scope.alone or not torch.is_grad_enabled():
+        if scope.alone or not torch.is_grad_enabled() or torch.compiler.is_exporting():
             return
         if not self._has_replicas and module not in self._met:
             self._adopt(module)
