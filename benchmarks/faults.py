@@ -64,7 +64,7 @@ def commit(fault):
 
 
 def train_for(seconds):
-    world, training = setup(24, 10**9, num_workers=1)
+    world, training = setup(24, 10**9, num_workers=1, progress=False)  # It would write to stderr.
     start = time.monotonic()
     for step, _ in enumerate(training, 1):
         if step % 100 == 0:
