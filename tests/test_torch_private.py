@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 
 from abreast import torch_private as private
@@ -26,6 +27,16 @@ def test_many_tensors_are_copied_and_added_whatever_their_strides():
 def test_the_largest_of_each_keeps_a_nan():
     tensors = [torch.tensor([1.0, -3.0]), torch.tensor([torch.nan, 2.0]), torch.tensor(-torch.inf)]
     assert str([float(t) for t in private.largest_of_each(tensors)]) == "[3.0, nan, inf]"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_kernels_of_batch_norm_sum_by_channel_in_full_precision(dtype):
+    x, gradient = torch.randn(2, 5, 3, 4, generator=torch.Generator().manual_seed(0)).to(dtype)
+    variance, mean = torch.var_mean(x.float(), (0, 2), correction=0)
+    torch.testing.assert_close(private.channel_moments(x, torch.float32), (mean, variance))
+    scaled = (x - mean[:, None]) * variance[:, None]
+    expected = [(gradient * scaled).sum((0, 2)), gradient.float().sum((0, 2))]
+    torch.testing.assert_close(private.channel_sums(gradient, x, mean, variance), expected)
 
 
 def test_a_callback_runs_at_the_end_of_its_own_backward_pass():
@@ -61,6 +72,6 @@ def test_batch_norm_and_its_buffers_are_found():
 
 
 def test_no_other_module_uses_a_private_name_of_torch():
-    pattern = re.compile(r"\b(torch|dist|nn)(\.\w+)*\._[a-zA-Z]|\._version\b")
+    pattern = re.compile(r"\b(torch|dist|nn)(\.\w+)*\._[a-zA-Z]|\._version\b|torch\.ops\.")
     users = [p.name for p in (ROOT / "src").rglob("*.py") if pattern.search(p.read_text())]
     assert users == ["torch_private.py"]

@@ -39,6 +39,20 @@ def largest_of_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), torch.inf) if tensors else ()
 
 
+def channel_moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return each channel's mean and biased variance in `dtype`, by BatchNorm's own kernel."""
+    unused = x.new_empty((2, x.shape[1]), dtype=dtype)  # The result gets their dtype.
+    return torch.batch_norm_update_stats(x, unused[0], unused[1], 1.0)
+
+
+def channel_sums(gradient: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> list[Tensor]:
+    """Return each channel's sum of `gradient * (x - mean) * scale`, and of `gradient`."""
+    wanted = [False, True, True]
+    kernel = torch.ops.aten.native_batch_norm_backward.default
+    # The first `scale` stands in for weights, which set only the result's dtype.
+    return list(kernel(gradient, x, scale, None, None, mean, scale, True, 0.0, wanted)[1:])
+
+
 def backward_pass_id() -> int:
     """Tell the running backward pass from every other."""
     return torch._C._current_graph_task_id()  # type: ignore[attr-defined,no-any-return,unused-ignore]

@@ -30,11 +30,26 @@ def attach(
     shared = len(channel.company()) > 1
     channel.scope.crossed |= shared
     label = f"the backward pass of {name}" if shared else None
-    # The anchor makes the results need a gradient even if this rank's inputs do not. Another
-    # rank's do, and it waits for our part of the sum.
-    anchor = torch.empty(0, requires_grad=True)
     plan = channel, label, list(results), shares, sum_over_ranks
-    return _Crossing.apply(plan, anchor, *inputs)  # type: ignore[no-any-return,no-untyped-call]
+    return _Crossing.apply(plan, anchor(), *inputs)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def anchor() -> Tensor:
+    """Return the first tensor argument for an autograd function whose backward is a collective.
+
+    It makes the results need a gradient even if this rank's inputs do not. Another rank's do,
+    and it waits for our part of the sum.
+    """
+    return torch.empty(0, requires_grad=True)
+
+
+def unit_at(channel: Channel, node: Node) -> float:
+    """Return what a gradient that reaches such a function is worth in the end.
+
+    What comes from another rank is worth that rank's, so multiply by this before the exchange
+    and divide after it.
+    """
+    return channel.scope.unit if _feeds_grad(node) else 1.0
 
 
 class _Crossing(torch.autograd.Function):
@@ -48,9 +63,7 @@ class _Crossing(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         totals = list(gradients)
         if ctx.label is not None:
-            # Each rank's backward pass is worth `unit` in the end. What comes from another rank
-            # is worth that rank's, so convert before the exchange and back after it.
-            unit = ctx.channel.scope.unit if _feeds_grad(ctx) else 1.0
+            unit = unit_at(ctx.channel, ctx)
             totals = ctx.sum_over_ranks(ctx.channel, [g * unit for g in gradients], ctx.label)
             totals = [total / unit for total in totals]
         wanted = zip(ctx.needs_input_grad[2:], ctx.shares, totals, strict=True)
@@ -70,9 +83,9 @@ def upstream(root: Node) -> list[Node]:
 
 def _feeds_grad(node: Node) -> bool:
     """Tell `backward`, which is weighted, from `autograd.grad`, which is not."""
-    anchor = node.next_functions[0][0]
-    assert anchor is not None
-    if will_accumulate(anchor):
+    first = node.next_functions[0][0]
+    assert first is not None
+    if will_accumulate(first):
         return True
     # `backward(inputs=...)` passes over the anchor too, but does reach some other leaf.
     return any(hasattr(leaf, "variable") and will_accumulate(leaf) for leaf in upstream(node))

@@ -67,6 +67,15 @@ def sum_tensors(channel: Channel, tensors: list[Tensor], name: str) -> list[Tens
     return list(reduce(channel, tensors, "sum", name=name))
 
 
+def sum_in_place(
+    channel: Channel, name: str, tensor: Tensor, scale: float, wants_gradient: bool = False
+) -> bool:
+    """Sum `scale` times a contiguous tensor of ours. Return whether any rank `wants_gradient`."""
+    channel.enter(name, spans_pass=True)
+    call = _simple_call(name, tensor.dtype, tensor.shape, tensor.is_cpu or tensor.device.type)
+    return channel.reduce(call, tensor, tensor, "sum", scale, wants_gradient)
+
+
 def as_count(count: Any) -> float:
     """Read a `count=` argument."""
     is_single = isinstance(count, (Tensor, np.ndarray, np.generic)) and math.prod(count.shape) == 1

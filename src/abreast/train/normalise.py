@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from abreast.comm import crossing
 from abreast.comm.channel import Channel
-from abreast.comm.reductions import reduce
+from abreast.comm.reductions import reduce, sum_in_place
+from abreast.torch_private import channel_moments, channel_sums
 
-_NAME = "BatchNorm's forward pass"
+_FORWARD, _BACKWARD = "BatchNorm's forward pass", "BatchNorm's backward pass"
 
 
 class Arguments(NamedTuple):
@@ -27,30 +29,136 @@ class Arguments(NamedTuple):
     eps: float = 1e-5
 
 
+class _Statistics(NamedTuple):
+    """Each channel's, over the rows of all ranks that share the forward pass."""
+
+    rows: Tensor
+    """How many there are."""
+    mean: Tensor
+    variance: Tensor
+
+
 def across_ranks(channel: Channel, given: Arguments) -> Tensor:
-    """Normalise by the statistics of the rows of all ranks that share this forward pass.
-
-    It is built of differentiable parts, so autograd derives its backward pass, to any order.
-    """
-    x = given.input.float() if given.input.itemsize == 2 else given.input
-    dims, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
-    own_count = x.new_full((1,), x.numel() // x.shape[1])
-    totals = reduce(channel, torch.cat([x.sum(dims), own_count]), "sum", name=_NAME)
-    count: Tensor = totals[-1].detach()
-    mean: Tensor = totals[:-1] / count
-    # A second round, since E[x²] - E[x]² loses every digit when the mean is large.
-    centred = x - mean.view(shape)
-    variance = reduce(channel, (centred * centred).sum(dims), "sum", name=_NAME) / count
-
+    """Normalise by the statistics of the rows of all ranks that share this forward pass."""
+    x = given.input
+    is_tracked = torch.is_grad_enabled()
+    whole, is_wanted = _statistics(channel, x.detach(), is_tracked and x.requires_grad)
     if given.running_mean is not None and given.running_var is not None:
-        unbiased = variance.detach() * (count / (count - 1))
-        blend(given.running_mean, mean.detach(), given.momentum)
-        blend(given.running_var, unbiased, given.momentum)
-    scale = torch.rsqrt(variance + given.eps)
-    scale = scale if given.weight is None else scale * given.weight
-    if given.bias is None:
-        return (centred * scale.view(shape)).to(given.input.dtype)
-    return torch.addcmul(given.bias.view(shape), centred, scale.view(shape)).to(given.input.dtype)
+        blend(given.running_mean, whole.mean, given.momentum)
+        blend(given.running_var, whole.variance * (whole.rows / (whole.rows - 1)), given.momentum)
+    weight, bias = (t if t is None else t.to(whole.mean.dtype) for t in (given.weight, given.bias))
+    if not (is_wanted and is_tracked):  # For the weights' gradients, statistics are constants.
+        return F.batch_norm(x, whole.mean, whole.variance, weight, bias, eps=given.eps)
+    channel.scope.crossed = True
+    plan = channel, whole, given.eps
+    return _Normalise.apply(plan, crossing.anchor(), x, weight, bias)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _statistics(channel: Channel, x: Tensor, wants_gradient: bool) -> tuple[_Statistics, bool]:
+    """Return them, and whether any rank wants the gradient of its `x`."""
+    own_count, dtype = x.numel() // x.shape[1], torch.promote_types(x.dtype, torch.float32)
+    own_mean, own_variance = _own_moments(x, dtype)
+    # E[x²] - E[x]² loses twice the digits that x - E[x] does. So it takes twice the precision,
+    # or where there is no more to be had, a second round.
+    wide = dtype if x.is_mps else torch.float64
+    means = own_mean.to(wide)
+    totals = torch.cat([means.new_ones(1), means, torch.addcmul(own_variance, means, means)])
+    is_wanted = sum_in_place(channel, _FORWARD, totals, own_count, wants_gradient)
+    count = totals[0]
+    mean, square = (totals[1:] / count).chunk(2)
+    if wide != dtype:
+        variance = torch.addcmul(square, mean, mean, value=-1).clamp_(min=0)
+    else:
+        variance = own_variance + (own_mean - mean).square()
+        sum_in_place(channel, _FORWARD, variance, own_count)
+        variance /= count
+    return _Statistics(count, mean.to(dtype), variance.to(dtype)), is_wanted
+
+
+def _own_moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if not x.numel():
+        return x.new_zeros(x.shape[1], dtype=dtype), x.new_zeros(x.shape[1], dtype=dtype)
+    if not x.is_cpu:
+        return channel_moments(x, dtype)
+    # On the CPU that kernel is the slower in one memory format, and loses digits in the other.
+    mean = x.mean(_row_dimensions(x), dtype=dtype)
+    return mean, (x - _along(x, mean)).square_().mean(_row_dimensions(x))
+
+
+class _Normalise(torch.autograd.Function):
+    """Keeps no more for its backward pass than torch's own does, and takes one round there."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, plan: Any, anchor: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
+        ctx.plan = _, whole, eps = plan
+        ctx.save_for_backward(x, weight)
+        return F.batch_norm(x, whole.mean, whole.variance, weight, bias, eps=eps)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (channel, whole, eps), (x, weight) = ctx.plan, ctx.saved_tensors
+        derive = _differentiable_gradients if torch.is_grad_enabled() else _quick_gradients
+        unit = crossing.unit_at(channel, ctx)
+        found = zip(
+            derive(channel, unit, gradient, x, weight, whole, eps),
+            ctx.needs_input_grad[2:],
+            strict=True,
+        )
+        return None, None, *(result if is_needed else None for result, is_needed in found)
+
+
+def _quick_gradients(
+    channel: Channel,
+    unit: float,
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    whole: _Statistics,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """Return those of the input, the weight and the bias."""
+    scale = torch.rsqrt(whole.variance + eps)
+    own = channel_sums(gradient, x, whole.mean, scale) if x.numel() else [scale * 0] * 2
+    totals, gain = torch.stack(own), scale if weight is None else scale * weight
+    sum_in_place(channel, _BACKWARD, totals, unit)
+    slope, offset = totals.mul_(gain).div_(whole.rows * -unit)
+    through_statistics = F.batch_norm(x, whole.mean, whole.variance, slope, offset, eps=eps)
+    return through_statistics.addcmul_(gradient, _along(x, gain)), *own
+
+
+def _differentiable_gradients(
+    channel: Channel,
+    unit: float,
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    whole: _Statistics,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """The same, of parts that autograd can go through again, to any order."""
+
+    def mean_of(own_sum: Tensor) -> Tensor:
+        return _along(x, reduce(channel, own_sum, "sum", name=_BACKWARD) / whole.rows)
+
+    over, wide = _row_dimensions(x), x.to(whole.mean.dtype)
+    centred = wide - mean_of(wide.sum(over))
+    scale = torch.rsqrt(mean_of(centred.square().sum(over)) + eps)
+    normalised = centred * scale
+    own = (gradient * normalised).sum(over), gradient.sum(over, dtype=wide.dtype)
+    slope, offset = (mean_of(own_sum * unit) / unit for own_sum in own)
+    gain = scale if weight is None else scale * _along(x, weight)
+    return (gradient - normalised * slope - offset) * gain, *own
+
+
+def _row_dimensions(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _along(x: Tensor, numbers: Tensor) -> Tensor:
+    """Lay a number for each channel along the channels of `x`."""
+    return numbers.view(-1, *[1] * (x.ndim - 2))
 
 
 def and_record(given: Arguments) -> tuple[Tensor, Tensor]:
