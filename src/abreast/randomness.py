@@ -122,20 +122,20 @@ def _restore_numpy(state: Any) -> None:
         np.random.set_state(state)
 
 
-def with_own_numbers(items: Iterable[_Item], seed: int) -> Iterator[_Item]:
+def with_own_numbers(items: Iterable[_Item], seed: int, device: torch.device) -> Iterator[_Item]:
     """Iterate with a random stream of its own, which neither sees nor moves the caller's."""
-    with Snapshot():
-        seed_all(seed)
+    with Snapshot(device):
+        seed_all(seed, device)
         iterator = iter(items)
-        own = Snapshot()
+        own = Snapshot(device)
     while True:
-        with Snapshot():
+        with Snapshot(device):
             own.restore()
             try:
                 item = next(iterator)
             except StopIteration:
                 return
-            own = Snapshot()
+            own = Snapshot(device)
         yield item
 
 

@@ -211,6 +211,7 @@ class World:
             sampler=sampler,
             batch_sampler=batch_sampler,
             options=dataloader_options,
+            device=self.device,
         )
         self._events.workers_wanted.emit(dataloader_options.get("num_workers", 0))
         own_seed = optional_number("seed", seed, least=0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from abreast.data.indexed import IndexedSource
@@ -36,6 +37,7 @@ def make_source(
     sampler: Iterable[Any] | None,
     batch_sampler: Iterable[Iterable[Any]] | None,
     options: dict[str, Any],
+    device: torch.device,
 ) -> Source:
     def refuse(problem: str) -> ConfigError:
         return ConfigError(f"world.loader at {call_site()} {problem}")
@@ -63,7 +65,12 @@ def make_source(
             raise refuse("cannot shuffle or sample an IterableDataset: it sets its own order.")
         assert batch_size is not None
         return StreamSource(
-            dataset, batch_size, drop_last=drop_last, collate=collate, options=options
+            dataset,
+            batch_size,
+            drop_last=drop_last,
+            collate=collate,
+            options=options,
+            device=device,
         )
     if not hasattr(dataset, "__getitem__") or (length_of(dataset) is None and not is_sampled):
         raise refuse(
@@ -79,4 +86,5 @@ def make_source(
         batch_sampler=batch_sampler,
         collate=collate,
         options=options,
+        device=device,
     )

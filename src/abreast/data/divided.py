@@ -78,6 +78,7 @@ class DividedSource:
             derive(place.key(Purpose.SOURCE), rank),
             position * self._accumulate,
             place.bookmark and place.bookmark[rank],
+            self._channel.device,
         )
         while True:
             taken = stream.take(self._accumulate)

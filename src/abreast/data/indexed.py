@@ -16,7 +16,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from abreast.data.generators import own_generators
 from abreast.data.source import Dealer, Dealt, Place, batches_in, forward_epoch, length_of
-from abreast.data.workers import Workers
+from abreast.data.workers import Workers, loading_device
 from abreast.order.permutation import shuffled
 from abreast.order.seeds import Purpose, derive, derive_each
 from abreast.randomness import Snapshot, seed_all, with_own_numbers
@@ -38,8 +38,10 @@ class _Order(NamedTuple):
 class _Fetcher:
     """Loads pieces, here or in a worker."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
-        self._dataset, self._collate = dataset, collate or default_collate
+    def __init__(
+        self, dataset: Any, collate: Callable[[list[Any]], Any] | None, device: torch.device
+    ) -> None:
+        self._dataset, self._collate, self._device = dataset, collate or default_collate, device
         self.epoch: int | None = None
 
     def __getitem__(self, order: _Order | None) -> Any:
@@ -52,14 +54,14 @@ class _Fetcher:
             piece = _rows_at_once(self._dataset, order.indices)
             if piece is not None:
                 return piece
-        with Snapshot():
+        with Snapshot(self._device):
             samples = []
             positions = np.arange(len(order.indices), dtype=np.uint64) + np.uint64(order.position)
             seeds = derive_each(derive(order.sample_key), positions).tolist()
             for seed, index in zip(seeds, order.indices, strict=True):
-                seed_all(seed)
+                seed_all(seed, self._device)
                 samples.append(self._dataset[index])
-            seed_all(derive(order.collate_key, order.position))
+            seed_all(derive(order.collate_key, order.position), self._device)
             return self._collate(samples)
 
 
@@ -94,14 +96,15 @@ class IndexedSource:
         batch_sampler: Iterable[Iterable[Any]] | None,
         collate: Callable[[list[Any]], Any] | None,
         options: dict[str, Any],
+        device: torch.device,
     ) -> None:
-        self.dataset, self.batch_size = dataset, batch_size
+        self.dataset, self.batch_size, self._device = dataset, batch_size, device
         self._shuffle, self._drop_last = shuffle, drop_last
         self._sampler, self._batch_sampler = sampler, batch_sampler
         self._samplers = sampler, batch_sampler, getattr(batch_sampler, "sampler", None)
         self.generators: Sequence[torch.Generator] = own_generators(*self._samplers)
         self.may_differ = sampler is not None or batch_sampler is not None
-        self._fetcher = _Fetcher(dataset, collate)
+        self._fetcher = _Fetcher(dataset, collate, loading_device(device, options))
         self._workers = Workers(self._fetcher, dataset, options)
         self.reads_ahead = self._workers.count > 0
 
@@ -124,8 +127,8 @@ class IndexedSource:
         return length_of(self.dataset if self._sampler is None else self._sampler)
 
     def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
-        with Snapshot():
-            seed_all(place.key(Purpose.SAMPLER))
+        with Snapshot(self._device):
+            seed_all(place.key(Purpose.SAMPLER), self._device)
             forward_epoch(place.epoch, self.dataset, *self._samplers)
         self._fetcher.epoch = place.epoch
         # The workers run ahead through one copy of the plan, and we follow through the other.
@@ -155,8 +158,8 @@ class IndexedSource:
         if not self.may_differ:
             yield from self._own_batches(place)
             return
-        start = 0
-        for indices in with_own_numbers(self._sampled(), derive(place.key(Purpose.SAMPLER))):
+        start, seed = 0, derive(place.key(Purpose.SAMPLER))
+        for indices in with_own_numbers(self._sampled(), seed, self._device):
             skipped = max(place.position - start, 0)
             if indices[skipped:]:
                 yield start + skipped, indices[skipped:]

@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 from abreast.comm.codec import is_plain, raw
 from abreast.data.source import Dealer, Dealt, Place, batches_in, forward_epoch, length_of
-from abreast.data.workers import Workers
+from abreast.data.workers import Workers, loading_device
 from abreast.nested import flatten
 from abreast.order.seeds import Purpose, derive
 from abreast.randomness import Snapshot, seed_all
@@ -28,23 +28,25 @@ class Stream:
     It starts at `position`: from `bookmark` if it keeps a state of its own, else by skipping.
     """
 
-    def __init__(self, iterable: Any, key: int, position: int, bookmark: Any) -> None:
-        self._iterable = iterable
+    def __init__(
+        self, iterable: Any, key: int, position: int, bookmark: Any, device: torch.device
+    ) -> None:
+        self._iterable, self._device = iterable, device
         self._key, self.position = key, 0
         if bookmark is not None:
             self._iterable.load_state_dict(copy.deepcopy(bookmark))
             self.position = position
-        with Snapshot():
-            seed_all(derive(key))
+        with Snapshot(self._device):
+            seed_all(derive(key), device)
             self._items = iter(iterable)
         while self.position < position and self.take(min(position - self.position, 64)):
             pass
 
     def take(self, most: int) -> list[Any]:
         items: list[Any] = []
-        with Snapshot():
+        with Snapshot(self._device):
             for _ in range(most):
-                seed_all(derive(self._key, self.position))
+                seed_all(derive(self._key, self.position), self._device)
                 try:
                     items.append(next(self._items))
                 except StopIteration:
@@ -72,29 +74,39 @@ class _Reader:
     """Reads batches, here or in a worker."""
 
     def __init__(
-        self, dataset: Any, batch_size: int, drop_last: bool, collate: Callable[[list[Any]], Any]
+        self,
+        dataset: Any,
+        batch_size: int,
+        drop_last: bool,
+        collate: Callable[[list[Any]], Any],
+        device: torch.device,
     ) -> None:
         self._dataset, self._batch_size, self._drop_last = dataset, batch_size, drop_last
-        self._collate = collate
+        self._collate, self._device = collate, device
         self.streams: dict[int, Stream] = {}
 
     def __getitem__(self, order: _Order) -> tuple[Any, ...] | None:
         place = order.place
         if order.number == 0:
-            with Snapshot():
-                seed_all(place.key(Purpose.SAMPLER))
+            with Snapshot(self._device):
+                seed_all(place.key(Purpose.SAMPLER), self._device)
                 forward_epoch(place.epoch, self._dataset)
-            key = place.key(Purpose.SAMPLE)
-            self.streams[order.reading] = Stream(self._dataset, key, place.position, place.bookmark)
+            self.streams[order.reading] = Stream(
+                self._dataset,
+                place.key(Purpose.SAMPLE),
+                place.position,
+                place.bookmark,
+                self._device,
+            )
         stream = self.streams.get(order.reading)
         samples = stream.take(self._batch_size) if stream else []
         if not stream or len(samples) < (self._batch_size if self._drop_last else 1):
             self.streams.pop(order.reading, None)
             return None
         start, digest, data = stream.position - len(samples), _digest(samples), []
-        with Snapshot():
+        with Snapshot(self._device):
             for cut in order.dealer.cuts(order.number, len(samples)):
-                seed_all(derive(place.key(Purpose.COLLATE), start + cut.start))
+                seed_all(derive(place.key(Purpose.COLLATE), start + cut.start), self._device)
                 data.append(self._collate(samples[cut.start : cut.stop]))
         return start, len(samples), data, stream.bookmark(), digest
 
@@ -125,10 +137,12 @@ class StreamSource:
         drop_last: bool,
         collate: Callable[[list[Any]], Any] | None,
         options: dict[str, Any],
+        device: torch.device,
     ) -> None:
         self.dataset, self._drop_last = dataset, drop_last
         self.batch_size: int | None = batch_size
-        self._reader = _Reader(dataset, batch_size, drop_last, collate or default_collate)
+        device = loading_device(device, options)
+        self._reader = _Reader(dataset, batch_size, drop_last, collate or default_collate, device)
         # A stream cannot be divided without being read, and one that divides itself among
         # workers would give an order that depends on their number. So one worker reads it.
         one = {"num_workers": min(options.get("num_workers", 0), 1)}

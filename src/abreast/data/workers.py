@@ -104,6 +104,11 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
+def loading_device(device: torch.device, options: dict[str, Any]) -> torch.device:
+    """Return the device whose generator a dataset can draw from. A forked worker can use none."""
+    return torch.device("cpu") if options.get("num_workers") else device
+
+
 class Workers:
     """Works out `task[order]` for each order, in order. `task` reads the user's `dataset`."""
 
