@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
+import threading
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from types import FrameType
@@ -117,30 +118,51 @@ def is_users(filename: str) -> bool:
     return not is_machinery(filename) and f"-packages{os.sep}" not in filename
 
 
-def _user_frame(frame: FrameType) -> tuple[FrameType, int]:
-    """Find the user's innermost frame and its depth; failing that, the nearest library's."""
-    nearest, depth = None, 0
+def _user_frame(frame: FrameType) -> FrameType:
+    """Find the user's innermost frame; failing that, the nearest library's."""
+    nearest = None
     current: FrameType | None = frame
     while current is not None:
         filename = current.f_code.co_filename
         if is_users(filename):
-            return current, depth
+            return current
         if nearest is None and not is_machinery(filename):
-            nearest = current, depth
-        current, depth = current.f_back, depth + 1
-    return nearest or (frame, 0)
+            nearest = current
+        current = current.f_back
+    return nearest or frame
+
+
+def _origin() -> FrameType:
+    """Find the frame that led to here.
+
+    On a GPU, a backward pass runs on a thread of autograd's, while the caller's thread waits.
+    """
+    found, main = _user_frame(sys._getframe(2)), threading.main_thread().ident
+    if is_users(found.f_code.co_filename) or main in (None, threading.get_ident()):
+        return found
+    waiting = sys._current_frames().get(main)
+    if waiting is None or not str(waiting.f_globals.get("__name__")).startswith("torch.autograd"):
+        return found
+    return _user_frame(waiting)
 
 
 def call_site(frame: FrameType | None = None) -> str:
     """Return the line of the user's code that led to `frame` or to here, as `train.py:41`."""
-    found, _ = _user_frame(frame or sys._getframe(1))
+    found = _user_frame(frame) if frame else _origin()
     return f"{os.path.basename(found.f_code.co_filename)}:{found.f_lineno}"
 
 
 def warn(message: str) -> None:
     """Issue an `AbreastWarning` that points at the user's line."""
-    _, depth = _user_frame(sys._getframe())
-    warnings.warn(message, AbreastWarning, stacklevel=depth + 1)
+    found = _origin()
+    warnings.warn_explicit(
+        message,
+        AbreastWarning,
+        found.f_code.co_filename,
+        found.f_lineno,
+        module=found.f_globals.get("__name__", "<string>"),
+        registry=found.f_globals.setdefault("__warningregistry__", {}),
+    )
 
 
 def whole_number(name: str, value: object, *, least: int) -> int:
