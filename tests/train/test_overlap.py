@@ -87,11 +87,27 @@ class Odd(Job):
         return (model.tied(model.tied(model.conv(x).flatten(1))) - y).square().mean()
 
 
+class Decayed(Job):
+    """Adds to `.grad` with autograd on, which some kinds of view refuse."""
+
+    def update(self, optimizer):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad += 0.1 * parameter
+        super().update(optimizer)
+
+
 @both_lanes
 @pytest.mark.parametrize(
     "job",
-    [Job(), Job(micro_batch_size=2), Counted(micro_batch_size=2), Normalised(), TwoPasses(), Odd()],
-    ids=["plain", "micro", "counted", "batch norm", "two passes", "odd"],
+    [
+        Decayed(),
+        Job(micro_batch_size=2),
+        Counted(micro_batch_size=2),
+        Normalised(),
+        TwoPasses(),
+        Odd(),
+    ],
+    ids=["decayed", "micro", "counted", "batch norm", "two passes", "odd"],
 )
 def test_parcels_leave_once_during_the_backward_pass(lane, job):
     starts = learn(lane, job)

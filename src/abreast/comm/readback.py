@@ -17,7 +17,7 @@ def runs_ahead(device: torch.device) -> bool:
 
 
 class Readback:
-    """Queues the copy of some tensors of one element each. Call `get` a step or two later."""
+    """Queues the copy of some tensors of no dimensions. Call `get` a step or two later."""
 
     def __init__(self, numbers: Sequence[Tensor]) -> None:
         places: dict[tuple[torch.device, torch.dtype], list[int]] = {}
@@ -26,7 +26,7 @@ class Readback:
         self._length = len(numbers)
         self._copies: list[tuple[list[int], Tensor, torch.Event | None]] = []
         for members in places.values():
-            row = torch.stack([numbers[place].reshape(()) for place in members])
+            row = torch.stack([numbers[place] for place in members])
             self._copies.append((members, *_copy(row)))
 
     def get(self) -> list[Any]:

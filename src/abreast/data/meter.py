@@ -107,7 +107,7 @@ def _keep(name: str, value: Any) -> Any:
     """Return one real number, or a copy of it that stays on its device for now."""
     if isinstance(value, (Tensor, np.ndarray, np.generic)) and math.prod(value.shape) == 1:
         if isinstance(value, Tensor) and readback.runs_ahead(value.device):
-            return value.detach().clone()
+            return value.detach().reshape(()).clone()
         value = value.item()
     if not isinstance(value, (int, float)):
         what = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)

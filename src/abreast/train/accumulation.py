@@ -34,12 +34,13 @@ class Accumulation:
 
     def hear(self, number: int, gradient: Tensor) -> None:
         """Note that autograd has just added to a parameter's gradient."""
-        mark = self._marks.get(number)
         now = version(gradient)
-        # Autograd adds in place, once, unless it builds a graph or the gradient is sparse.
-        in_place = mark and not (torch.is_grad_enabled() or mark[0].is_sparse)
-        if mark and in_place and (mark[0] is not gradient or now > mark[1] + 1):
-            self._on_tampering(number)
+        if number in self._marks:
+            earlier, then = self._marks[number]
+            # Autograd adds in place, once, unless it builds a graph or the gradient is sparse.
+            is_odd = earlier is not gradient or now > then + 1
+            if is_odd and not (torch.is_grad_enabled() or earlier.is_sparse):
+                self._on_tampering(number)
         self._marks[number] = gradient, now
         self.used.add(number)
 

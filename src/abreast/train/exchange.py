@@ -35,11 +35,10 @@ class Union(NamedTuple):
 
 
 def holdings(parameters: Mapping[int, Tensor], parts: Sequence[Gradients]) -> Holdings:
-    dense = {number for part in parts for number, g in part.items() if not g.is_sparse}
-    sparse = {number for part in parts for number in part} - dense
-    ordered = sorted(dense)
-    layout = hash(tuple([(parameters[n].nbytes, parameters[n].is_contiguous()) for n in ordered]))
-    return tuple(ordered), tuple(sorted(sparse)), layout
+    dense = sorted({number for part in parts for number, g in part.items() if not g.is_sparse})
+    sparse = set().union(*parts).difference(dense)
+    layout = hash(tuple([((p := parameters[n]).nbytes, p.is_contiguous()) for n in dense]))
+    return tuple(dense), tuple(sorted(sparse)), layout
 
 
 def union(holdings: Answers[Holdings]) -> Union:
@@ -114,7 +113,9 @@ class Exchange:
     def plan(self, parameters: Mapping[int, Tensor], held: Union) -> Plan:
         """Return the parcels in which `weighted_sum` sends these gradients, if it has a lane."""
         lane = self._channel.lane
-        return plan_for(lane, parameters, held.dense, self._wires) if lane else ()
+        if lane is None or self._channel.size == 1:
+            return ()
+        return plan_for(lane, parameters, held.dense, self._wires)
 
     def weighted_sum(
         self,
@@ -129,7 +130,7 @@ class Exchange:
 
         `shipment` is that sum's, if it is already under way.
         """
-        plan = self.plan(parameters, held) if self._channel.size > 1 else ()
+        plan = shipment.plan if shipment else self.plan(parameters, held)
         # Parcels may leave before the divisor is known, so they are divided when they are back.
         if not isinstance(divisor, Tensor) and (not plan or may_overflow(plan)):
             scale, divisor = scale / divisor, 1

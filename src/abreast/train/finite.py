@@ -40,8 +40,11 @@ def search(
         largest = Readback(largest_of_each([g for _, g in gradients if g.numel()]))
 
         def outcome() -> Finding | None:
-            values = zip(numbers, largest.get(), strict=True)
-            return next(((n, *_samples(loop)) for n, x in values if not cmath.isfinite(x)), None)
+            values = largest.get()
+            if cmath.isfinite(sum(values)):
+                return None
+            found = zip(numbers, values, strict=True)
+            return next(((n, *_samples(loop)) for n, x in found if not cmath.isfinite(x)), None)
 
         return outcome
     if not _has_finite_sum([gradient for _, gradient in gradients]):

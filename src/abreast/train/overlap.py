@@ -7,7 +7,6 @@ else: parcels hold copies, and the exchange is then made again.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,9 +28,11 @@ class _Habit:
     """What follows one kind of loop."""
 
     plan: Plan = ()
+    places: dict[int, int] = field(default_factory=dict)
+    """The parcel in which each gradient goes."""
     streak: int = 0
     trusted_from: int = 2
-    additions: Counter[int] = field(default_factory=Counter)
+    additions: dict[int, int] = field(default_factory=dict)
     """The most that one piece has added to each gradient here. Only this is the rank's own."""
 
 
@@ -40,7 +41,7 @@ class _EarlyStart:
 
     def __init__(self, shipment: Shipment, parameters: Mapping[int, Tensor], habit: _Habit):
         self.shipment, self._parameters, self._expected = shipment, parameters, habit.additions
-        self._places = {i.number: k for k, parcel in enumerate(shipment.plan) for i in parcel}
+        self._places = habit.places
         self._missing = [len(parcel) for parcel in shipment.plan]
         self._scale = 0.0
         self.is_spoiled = False
@@ -52,15 +53,16 @@ class _EarlyStart:
 
     def hear(self, number: int, additions: int, scale: float) -> None:
         """The last piece has added to this gradient so many times. `.grad` is worth `scale`."""
-        self._rescale(scale)
-        place = self._places.get(number)
+        if scale != self._scale:
+            self._rescale(scale)
+        place, missing = self._places.get(number), self._missing
         if place is None:
             return
-        if place < self.started:
+        if place < self.shipment.started:
             self.is_spoiled = True
-        elif additions == max(self._expected[number], 1):
-            self._missing[place] -= 1
-            while self.started < len(self._missing) and not self._missing[self.started]:
+        elif additions == self._expected.get(number, 1):
+            missing[place] -= 1
+            while not missing[place] and self.started < len(missing) and not missing[self.started]:
                 self.catch_up(self.started + 1)
 
     def catch_up(self, started: int) -> None:
@@ -87,10 +89,10 @@ class Overlap:
         self._habits: dict[int, _Habit] = {}
         self._habit = _Habit()
         self._early: _EarlyStart | None = None
-        self._additions: Counter[int] = Counter()
+        self._additions: dict[int, int] = {}
 
     def begin(self, parameters: Mapping[int, Tensor]) -> None:
-        habit, self._early, self._additions = self._habit, None, Counter()
+        habit, self._early, self._additions = self._habit, None, {}
         if habit.streak >= habit.trusted_from and len(habit.plan) > 1:
             # The lane has no stamps, so make sure that no rank is somewhere else.
             self._channel.survey(_START)
@@ -99,9 +101,9 @@ class Overlap:
 
     def hear(self, number: int, scale: float) -> None:
         """The last piece has added to this gradient. What `.grad` holds is worth `scale`."""
-        self._additions[number] += 1
+        self._additions[number] = additions = self._additions.get(number, 0) + 1
         if self._early is not None:
-            self._early.hear(number, self._additions[number], scale)
+            self._early.hear(number, additions, scale)
 
     def close(self, note: dict[str, Any], gradients: Mapping[int, Tensor], scale: float) -> None:
         """Start the remaining parcels. Other ranks count on them, however the loop has ended."""
@@ -131,8 +133,11 @@ class Overlap:
                 # A short streak that was trusted in vain is likely to come again.
                 habit.trusted_from = habit.streak + 1 if habit.streak < _LONG_STREAK else 2
             habit.plan, habit.streak = plan, 1
-        habit.additions |= self._additions
-        key = hash(tuple([item.number for parcel in plan for item in parcel]))
+            habit.places = {item.number: k for k, parcel in enumerate(plan) for item in parcel}
+        if habit.additions != self._additions:
+            for number, additions in self._additions.items():
+                habit.additions[number] = max(additions, habit.additions.get(number, 0))
+        key = hash(tuple(habit.places))
         self._habit = self._habits[key] = self._habits.pop(key, _Habit())
         if len(self._habits) > _HABITS:
             del self._habits[next(iter(self._habits))]

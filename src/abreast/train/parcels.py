@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,8 @@ class Item(NamedTuple):
     device: torch.device
     wire: torch.dtype
     """The dtype in which it travels and is summed."""
+    start: int = 0
+    """Its first element's place in the parcel."""
 
 
 Parcel = tuple[Item, ...]
@@ -53,16 +55,17 @@ def plan_for(
 
 
 @lru_cache(maxsize=16)
-def _plan(fields: tuple[tuple[object, ...], ...], first_bytes: int, most_bytes: int) -> Plan:
+def _plan(fields: tuple[tuple[Any, ...], ...], first_bytes: int, most_bytes: int) -> Plan:
     plan: list[Parcel] = []
     filling: dict[object, tuple[list[Item], int]] = {}
-    for item in map(Item._make, reversed(fields)):
+    for item in (Item(*field) for field in reversed(fields)):
         # The strides that autograd gives a gradient: the parameter's, unless it has gaps.
         model = torch.empty_strided(item.shape, item.stride, device="meta")
         wire = item.wire if item.wire and not item.dtype.is_complex else item.dtype
         kind = item.dtype, item.device, wire
         items, size = filling.pop(kind, ([], 0))
-        items.append(item._replace(stride=torch.empty_like(model).stride(), wire=wire))
+        stride, start = torch.empty_like(model).stride(), size // wire.itemsize
+        items.append(item._replace(stride=stride, wire=wire, start=start))
         size += item.shape.numel() * wire.itemsize
         if size >= (most_bytes if plan else first_bytes):
             plan.append(tuple(items))
@@ -81,31 +84,36 @@ class Shipment:
 
     def __init__(self, channel: Channel, plan: Plan) -> None:
         self._channel, self.plan = channel, plan
-        self._rows: list[Tensor] = []
+        self.started = 0
+        self._rows: list[tuple[Tensor, list[Tensor]]] = []
+        """Each with a view of it for each item."""
 
-    @property
-    def started(self) -> int:
-        return len(self._rows)
-
+    @torch.no_grad()
     def start(self, gradients: Mapping[int, Tensor | None], scale: float, until: int) -> None:
         """Send `scale` times copies of `gradients` in the parcels before number `until`."""
         assert self._channel.lane is not None
         for parcel in self.plan[self.started : until]:
-            length = sum(item.shape.numel() for item in parcel)
-            row = torch.empty(length, dtype=parcel[0].wire, device=parcel[0].device)
-            views, sources = [], []
-            for item, view in zip(parcel, _views(parcel, row), strict=True):
+            first, last = parcel[0], parcel[-1]
+            row = torch.empty(
+                last.start + last.shape.numel(), dtype=first.wire, device=first.device
+            )
+            views = _views(parcel, row)
+            targets, sources = [], []
+            for item, view in zip(parcel, views, strict=True):
                 gradient = gradients.get(item.number)
-                if gradient is None or (gradient.shape, gradient.dtype) != (item.shape, item.dtype):
+                if gradient is None or gradient.shape != item.shape or gradient.dtype != item.dtype:
                     view.zero_()
                 else:
-                    views.append(view)
-                    sources.append(gradient.detach().to_dense().resolve_conj())
-            if views:
-                copy_each(views, sources)
-            if views and scale != 1:
+                    targets.append(view)
+                    sources.append(gradient.to_dense() if gradient.is_sparse else gradient)
+            if targets:
+                copy_each(
+                    targets, [s.resolve_conj() for s in sources] if row.is_complex() else sources
+                )
+            if targets and scale != 1:
                 row.mul_(scale)
-            self._rows.append(row)
+            self._rows.append((row, views))
+            self.started += 1
             self._channel.lane.start(torch.view_as_real(row) if row.is_complex() else row)
 
     def finish(self, divisor: float | Tensor = 1) -> dict[int, Tensor]:
@@ -113,8 +121,11 @@ class Shipment:
         self._channel.finish_lane()
         sums: dict[int, Tensor] = {}
         for parcel in self.plan:
-            row = divide(self._rows.pop(0).to(parcel[0].dtype), divisor)
-            sums |= {i.number: view for i, view in zip(parcel, _views(parcel, row), strict=True)}
+            row, views = self._rows.pop(0)
+            if row.dtype != parcel[0].dtype:
+                views = _views(parcel, row := row.to(parcel[0].dtype))
+            divide(row, divisor)
+            sums.update(zip([item.number for item in parcel], views, strict=True))
         return sums
 
 
@@ -126,8 +137,5 @@ def divide(tensor: Tensor, divisor: float | Tensor) -> Tensor:
 
 
 def _views(parcel: Parcel, row: Tensor) -> list[Tensor]:
-    views, start = [], 0
-    for item in parcel:
-        views.append(row.as_strided(item.shape, item.stride, start))
-        start += item.shape.numel()
-    return views
+    # Through `.data`, since autograd refuses `p.grad += decay * p` on what it knows as views.
+    return [row.as_strided(item.shape, item.stride, item.start).data for item in parcel]
