@@ -155,6 +155,43 @@ def test_a_restore_that_does_not_fit_names_the_difference_and_changes_nothing(tm
     launch(run, n=2)
 
 
+def test_an_optimizer_may_list_its_parameters_in_another_order_in_each_run_and_rank(tmp_path):
+    def start(order):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)).double()
+        named = list(model.named_parameters())
+        groups = [{"params": [named[number] for number in numbers]} for numbers in order]
+        return model, torch.optim.SGD(groups, lr=0.1, momentum=0.9)
+
+    def train(model, optimizer, batches):
+        for step, batch in batches:
+            for x in batch:
+                model(x).square().mean().backward()
+            if step % 2:  # So that a gradient waits for its step in the checkpoint.
+                optimizer.step()
+                optimizer.zero_grad()
+        return dict(model.state_dict())
+
+    def main(orders, steps):
+        world = abreast.init()
+        model, optimizer = start(orders[world.rank])
+        loader = world.loader(rows, 2, steps=steps)
+        state = {"model": world.replicate(model), "optimizer": optimizer, "train": loader}
+        saver = world.checkpointer(tmp_path, state)
+        saver.restore()
+        weights = train(model, optimizer, enumerate(loader, loader.step))
+        saver.save()
+        return weights, optimizer.param_groups[0]["param_names"][0]
+
+    rows = torch.arange(12.0).view(6, 2).double() / 10
+    launch(main, [[[0, 1, 2], [3]]], 3, n=1)
+    found = launch(main, [[[2, 0, 1], [3]], [[1, 2, 0], [3]]], 6, n=2)
+
+    expected = train(*start([range(4)]), enumerate([[x] for x in rows.split(2)] * 2))
+    assert [name for _, name in found] == ["1.weight", "0.bias"]
+    torch.testing.assert_close([w for w, _ in found], [expected] * 2, rtol=0, atol=1e-12)
+
+
 def test_part_of_a_checkpoint_restores_into_a_lazy_module(tmp_path):
     def run():
         world, model, lazy = abreast.init(), Linear(3, 2), torch.nn.LazyLinear(2)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from abreast import randomness
-from abreast.checkpoint import entries, generators, layout
+from abreast.checkpoint import entries, generators, layout, pairing
 from abreast.checkpoint.directory import check_name, is_unnamed
 from abreast.checkpoint.keeper import Keeper
 from abreast.checkpoint.staging import Stage
@@ -112,6 +112,7 @@ class Checkpointer:
             return False
         saved = from_main(channel, call, saved)
         own = saved.pop(layout.OWN)
+        pairing.put_in_present_order(self._things, saved, own)
         self._require_fit(call, folder, saved, own["entries"])
         self._load(call, folder, saved)
         self._unapplied.load(self._things, own.get("gradients", {}))
@@ -174,6 +175,7 @@ class Checkpointer:
                 ),
                 "entries": {key: entries.describe(thing) for key, thing in self._things.items()},
                 "gradients": self._unapplied.collect(self._things),
+                "parameters": pairing.parameter_names(self._things),
             }
             # On every rank, since taking a state may be a collective.
             states = {key: self._state_of(thing) for key, thing in self._things.items()}
