@@ -20,14 +20,16 @@ BATCH_SIZE = 64
 
 class Case(NamedTuple):
     seconds: float | None
-    """What a sample costs, or None for a `TensorDataset`."""
+    """What a sample costs, or None for a table of rows."""
     workers: int
     batches: int
     goal: float
+    is_arrow: bool = False
 
 
 CASES = {
     "TensorDataset": Case(None, 0, 256, 5),
+    "Hugging Face": Case(None, 0, 64, 1, is_arrow=True),
     "100 µs": Case(1e-4, 0, 16, 1),
     "100 µs, 2 workers": Case(1e-4, 2, 32, 1),
     "1 ms": Case(1e-3, 0, 2, 1),
@@ -54,6 +56,11 @@ def arguments(case: Case) -> dict[str, Any]:
     samples = case.batches * BATCH_SIZE
     rows = TensorDataset(torch.randn(samples, 64), torch.randint(10, (samples,)))
     dataset = rows if case.seconds is None else Costly(rows, case.seconds)
+    if case.is_arrow:
+        import datasets
+
+        columns = dict(zip("xy", (tensor.numpy() for tensor in rows.tensors), strict=True))
+        dataset = datasets.Dataset.from_dict(columns).with_format("torch")
     workers = {"num_workers": case.workers, "persistent_workers": case.workers > 0}
     if case.workers:  # Or they would start as this process did, from a fork server.
         workers["multiprocessing_context"] = "fork"
@@ -62,12 +69,12 @@ def arguments(case: Case) -> dict[str, Any]:
 
 def theirs(case: Case) -> Step:
     loader = DataLoader(**arguments(case))
-    return lambda: sum(len(x) for x, _ in loader)
+    return lambda: sum(map(len, loader))
 
 
 def ours(case: Case) -> Step:
     loader = abreast.init(seed=0).loader(**arguments(case), progress=False)
-    return lambda: sum(len(x) for batch in loader for x, _ in batch)
+    return lambda: sum(len(piece) for batch in loader for piece in batch)
 
 
 def measure(name: str, rounds: int) -> list[str]:

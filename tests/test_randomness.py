@@ -45,6 +45,20 @@ def test_a_snapshot_puts_back_everything_even_a_spare_deviate(
     assert (draw(), draw()) == expected
 
 
+@pytest.mark.parametrize("earlier", [0, 1])
+@pytest.mark.parametrize(
+    "one", [lambda: torch.randn(()), np.random.randn, np.random.rand, lambda: random.gauss(0, 1)]
+)
+def test_a_snapshot_notices_any_draw_even_of_a_spare_deviate(one, earlier, any_bit_generator):
+    seed_all(1)
+    for _ in range(earlier):
+        one()
+    snapshot = Snapshot()
+    assert snapshot.is_current() and snapshot.is_current()
+    one()
+    assert not snapshot.is_current()
+
+
 def test_exported_state_survives_a_weights_only_load(any_bit_generator):
     draw()
     file = io.BytesIO()

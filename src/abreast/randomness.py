@@ -6,6 +6,7 @@ This runs several times a step, so it takes the quick way into each generator.
 from __future__ import annotations
 
 import ctypes
+import pickle
 import random
 import struct
 import sys
@@ -80,6 +81,16 @@ class Snapshot:
         if self._device is not None:
             torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
 
+    def is_current(self) -> bool:
+        """Say whether nothing has been drawn since."""
+        now = Snapshot(self._device or CPU)
+        return (
+            now._python == self._python
+            and torch.equal(now._torch, self._torch)
+            and _numpy_bytes(now._numpy) == _numpy_bytes(self._numpy)
+            and (self._device is None or torch.equal(now._on_device, self._on_device))
+        )
+
     def __enter__(self) -> None:
         pass
 
@@ -110,6 +121,10 @@ def _copy_numpy() -> Any:
     twister = generator, memory, words
     _restore_numpy(twister)
     return twister
+
+
+def _numpy_bytes(state: Any) -> bytes:
+    return bytes(state[2]) if type(state) is tuple else pickle.dumps(state)
 
 
 def _restore_numpy(state: Any) -> None:

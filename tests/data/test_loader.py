@@ -98,6 +98,46 @@ def test_augmentation_depends_on_sample_and_epoch_and_nothing_else():
         assert launch(augmented, options, n=n) == [expected] * n
 
 
+class Table:
+    """Draws nothing for the rows before `noisy_from`, and notes how it was read."""
+
+    def __init__(self, noisy_from):
+        self.noisy_from, self.calls = noisy_from, []
+
+    def __len__(self):
+        return 12
+
+    def row(self, index):
+        return index, random.random() if index >= self.noisy_from else 0.0
+
+    def __getitem__(self, index):
+        self.calls.append(index)
+        return self.row(index)
+
+    def __getitems__(self, indices):
+        self.calls.append(indices)
+        return [self.row(index) for index in indices]
+
+
+class OneByOne(Table):
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+def test_a_dataset_is_read_in_bulk_until_that_draws_and_gives_the_same_samples():
+    def main(kind, noisy_from):
+        world, table = abreast.init(seed=0), kind(noisy_from)
+        loader = world.loader(Subset(table, range(12)), 4, collate_fn=list)
+        return [world.concat([row for rows in b for row in rows]) for b in loader], table.calls
+
+    first, second = [0, 1, 2, 3], [4, 5, 6, 7]
+    assert launch(main, Table, 12, n=1)[0][1] == [first, second, [8, 9, 10, 11]]
+    ((expected, calls),) = launch(main, OneByOne, 6, n=1)
+    assert calls == list(range(12))
+    assert launch(main, Table, 6, n=1) == [(expected, [first, second, *range(4, 12)])]
+    assert [rows for rows, _ in launch(main, Table, 6, n=3)] == [expected] * 3
+
+
 def test_collate_and_the_loop_draw_by_piece_and_leave_the_common_state():
     def main():
         world = abreast.init(seed=0)

@@ -3,85 +3,25 @@
 from __future__ import annotations
 
 import zlib
-from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice, tee
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset, default_collate
 
+from abreast.data.fetching import Fetcher, Order
 from abreast.data.generators import own_generators
 from abreast.data.source import Dealer, Dealt, Place, batches_in, forward_epoch, length_of
 from abreast.data.workers import Workers, loading_device
 from abreast.order.permutation import shuffled
-from abreast.order.seeds import Purpose, derive, derive_each
+from abreast.order.seeds import Purpose, derive
 from abreast.randomness import Snapshot, seed_all, with_own_numbers
 
 _INDICES_AT_ONCE = 8192
 _NO_CUT = (None,)
-
-
-class _Order(NamedTuple):
-    """One piece to load."""
-
-    epoch: int
-    sample_key: int
-    collate_key: int
-    position: int
-    indices: Sequence[Any]
-
-
-class _Fetcher:
-    """Loads pieces, here or in a worker."""
-
-    def __init__(
-        self, dataset: Any, collate: Callable[[list[Any]], Any] | None, device: torch.device
-    ) -> None:
-        self._dataset, self._collate, self._device = dataset, collate or default_collate, device
-        self.epoch: int | None = None
-
-    def __getitem__(self, order: _Order | None) -> Any:
-        if order is None:
-            return None
-        if order.epoch != self.epoch:  # A persistent worker has a dataset of its own.
-            forward_epoch(order.epoch, self._dataset)
-            self.epoch = order.epoch
-        if self._collate is default_collate:
-            piece = _rows_at_once(self._dataset, order.indices)
-            if piece is not None:
-                return piece
-        with Snapshot(self._device):
-            samples = []
-            positions = np.arange(len(order.indices), dtype=np.uint64) + np.uint64(order.position)
-            seeds = derive_each(derive(order.sample_key), positions).tolist()
-            for seed, index in zip(seeds, order.indices, strict=True):
-                seed_all(seed, self._device)
-                samples.append(self._dataset[index])
-            seed_all(derive(order.collate_key, order.position), self._device)
-            return self._collate(samples)
-
-
-def _rows_at_once(dataset: Any, indices: Sequence[Any]) -> Any:
-    """Return the collated piece if no code of the user's has a hand in it, else None."""
-    if type(indices[0]) is not int:
-        return None
-    if type(dataset) is Subset:
-        return _rows_at_once(dataset.dataset, [dataset.indices[index] for index in indices])
-    if type(dataset) is not TensorDataset and type(dataset) is not Tensor:
-        return None
-    tensors = [dataset] if isinstance(dataset, Tensor) else dataset.tensors
-    try:
-        rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
-        piece = [t.index_select(0, rows) for t in tensors if t.is_cpu and t.layout is torch.strided]
-    except (IndexError, RuntimeError, TypeError):  # Taken one by one, negative indices are right.
-        return None
-    if len(piece) < len(tensors):
-        return None
-    return piece[0] if type(dataset) is Tensor else piece
 
 
 class IndexedSource:
@@ -104,7 +44,7 @@ class IndexedSource:
         self._samplers = sampler, batch_sampler, getattr(batch_sampler, "sampler", None)
         self.generators: Sequence[torch.Generator] = own_generators(*self._samplers)
         self.may_differ = sampler is not None or batch_sampler is not None
-        self._fetcher = _Fetcher(dataset, collate, loading_device(device, options))
+        self._fetcher = Fetcher(dataset, collate, loading_device(device, options))
         self._workers = Workers(self._fetcher, dataset, options)
         self.reads_ahead = self._workers.count > 0
 
@@ -140,7 +80,7 @@ class IndexedSource:
         # A batch of which this rank has nothing still takes a turn, or workers in search of a
         # piece could run through an endless sampler.
         orders = (
-            cut and _Order(*keys, start + cut.start, indices[cut.start : cut.stop])
+            cut and Order(*keys, start + cut.start, indices[cut.start : cut.stop])
             for start, indices, cuts in ahead
             for cut in cuts or _NO_CUT
         )

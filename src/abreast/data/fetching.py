@@ -1,0 +1,97 @@
+"""Load one piece of a map-style dataset, by the quickest way that gives the same samples."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from abreast.data.source import forward_epoch
+from abreast.order.seeds import derive, derive_each
+from abreast.randomness import Snapshot, seed_all
+
+
+class Order(NamedTuple):
+    """One piece to load."""
+
+    epoch: int
+    sample_key: int
+    collate_key: int
+    position: int
+    indices: Sequence[Any]
+
+
+class Fetcher:
+    """Works here or in a worker."""
+
+    def __init__(
+        self, dataset: Any, collate: Callable[[list[Any]], Any] | None, device: torch.device
+    ) -> None:
+        self._dataset, self._collate, self._device = dataset, collate or default_collate, device
+        self._in_bulk = _reads_in_bulk(dataset)
+        self.epoch: int | None = None
+
+    def __getitem__(self, order: Order | None) -> Any:
+        if order is None:
+            return None
+        if order.epoch != self.epoch:  # A persistent worker has a dataset of its own.
+            forward_epoch(order.epoch, self._dataset)
+            self.epoch = order.epoch
+        if self._collate is default_collate:
+            piece = _rows_at_once(self._dataset, order.indices)
+            if piece is not None:
+                return piece
+        with Snapshot(self._device):
+            samples = self._together(order) if self._in_bulk else self._one_by_one(order)
+            seed_all(derive(order.collate_key, order.position), self._device)
+            return self._collate(samples)
+
+    def _together(self, order: Order) -> Any:
+        """Numbers that are drawn for many samples at once would depend on the cut, so look."""
+        seed_all(derive(order.sample_key, order.position), self._device)
+        before = Snapshot(self._device)
+        samples = self._dataset.__getitems__(list(order.indices))
+        self._in_bulk = before.is_current()
+        return samples if self._in_bulk else self._one_by_one(order)
+
+    def _one_by_one(self, order: Order) -> list[Any]:
+        dataset, device, samples = self._dataset, self._device, []
+        positions = np.arange(len(order.indices), dtype=np.uint64) + np.uint64(order.position)
+        seeds = derive_each(derive(order.sample_key), positions).tolist()
+        for seed, index in zip(seeds, order.indices, strict=True):
+            seed_all(seed, device)
+            samples.append(dataset[index])
+        return samples
+
+
+def _reads_in_bulk(dataset: Any) -> bool:
+    """Say whether it has a `__getitems__` that no subclass's `__getitem__` has left behind."""
+    if type(dataset) is Subset:
+        return _reads_in_bulk(dataset.dataset)
+    methods = (vars(kind) for kind in type(dataset).__mro__)
+    nearest = next((own for own in methods if "__getitem__" in own or "__getitems__" in own), None)
+    return nearest is not None and callable(nearest.get("__getitems__"))
+
+
+def _rows_at_once(dataset: Any, indices: Sequence[Any]) -> Any:
+    """Return the collated piece if no code of the user's has a hand in it, else None."""
+    if type(indices[0]) is not int:
+        return None
+    if type(dataset) is Subset:
+        return _rows_at_once(dataset.dataset, [dataset.indices[index] for index in indices])
+    if type(dataset) is not TensorDataset and type(dataset) is not Tensor:
+        return None
+    tensors = [dataset] if isinstance(dataset, Tensor) else dataset.tensors
+    try:
+        rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
+        piece = [t.index_select(0, rows) for t in tensors if t.is_cpu and t.layout is torch.strided]
+    except (IndexError, RuntimeError, TypeError):  # Taken one by one, negative indices are right.
+        return None
+    if len(piece) < len(tensors):
+        return None
+    return piece[0] if type(dataset) is Tensor else piece
