@@ -8,6 +8,7 @@ import torch
 
 import abreast
 from harness import both_transports, failure, launch
+from tests.train.accelerators import as_if_on_gpus
 
 Pair = namedtuple("Pair", "left right")
 
@@ -152,8 +153,8 @@ def test_bad_input_names_the_cause_and_the_world_goes_on(n):
     assert launch(main, n=n) == [n] * n
 
 
-@both_transports
-def test_concat_takes_uneven_and_empty_parts(transport):
+@pytest.mark.parametrize("way", ["shm", "torch", "as on GPUs"])
+def test_concat_takes_uneven_and_empty_parts(way):
     def main():
         world = abreast.init()
         rows = torch.full(([2, 0, 1][world.rank], 3), world.rank)
@@ -169,8 +170,13 @@ def test_concat_takes_uneven_and_empty_parts(transport):
         names = [["a", "b"], [], ["c"]][world.rank]
         joined = world.concat({"names": names, "scores": [{"f": name} for name in names]})
         assert joined == {"names": list("abc"), "scores": [{"f": name} for name in "abc"]}
+        odd = {"z": torch.tensor([1j * world.rank]).conj(), "flags": torch.ones(world.rank) > 0}
+        same(world.concat(odd), {"z": torch.tensor([0, -1j, -2j]), "flags": torch.ones(3) > 0})
 
-    launch(main, n=3, transport=transport)
+    if way == "as on GPUs":
+        launch(as_if_on_gpus, main, n=3)
+    else:
+        launch(main, n=3, transport=way)
 
 
 def test_concat_without_pad_names_it():

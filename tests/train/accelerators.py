@@ -14,3 +14,8 @@ def as_on_gpus():
         mock.patch.object(connection.Connection, "_start_default_group", lambda *a: start(*a) or 1),
     ):
         yield
+
+
+def as_if_on_gpus(fn, *args):
+    with as_on_gpus():
+        return fn(*args)

@@ -29,7 +29,7 @@ def wrap(model, wrapper):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(model[0].weight.device.type, (dist.get_world_size(),))
     fully_shard(model[0], mesh=mesh)
     return fully_shard(model, mesh=mesh)
 

@@ -31,13 +31,13 @@ class Augmented(torch.utils.data.Dataset):
         return self.x[index] + 0.1 * noise, self.labels[index]
 
 
-def train(seed, workers):
+def train(seed, workers, steps=500):
     world = abreast.init(seed=seed, bitwise=True)
     layers = nn.Linear(6, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 6)
     model = world.replicate(nn.Sequential(*layers))
     optimizer, meter = torch.optim.AdamW(model.parameters(), 0.01), world.meter()
     options = {"num_workers": workers, "persistent_workers": workers > 0}
-    loader = world.loader(Augmented(), 26, micro_batch_size=4, shuffle=True, steps=500, **options)
+    loader = world.loader(Augmented(), 26, micro_batch_size=4, shuffle=True, steps=steps, **options)
     for batch in loader:
         for x, labels in batch:
             loss = F.cross_entropy(model(x).view(-1, 3, 2), labels, ignore_index=-1)
@@ -49,7 +49,7 @@ def train(seed, workers):
     moments = [value for state in optimizer.state.values() for value in state.values()]
     tensors = [*model.state_dict().values(), *moments]
     assert all(tensor.isfinite().all() for tensor in tensors)
-    content = b"".join(t.numpy().tobytes() for t in tensors) + repr(meter.mean()).encode()
+    content = b"".join(t.cpu().numpy().tobytes() for t in tensors) + repr(meter.mean()).encode()
     return hashlib.sha256(content).hexdigest()
 
 

@@ -287,7 +287,7 @@ class Contrastive(Job):
             z = model(x)
             z = z - world.mean(z.mean(0)) / world.sum(z.square().sum()).sqrt()
             scores = z @ world.concat({"keys": z * y})["keys"].T
-            F.cross_entropy(scores, torch.arange(len(x)) + batch.offset).backward()
+            F.cross_entropy(scores, torch.arange(len(x), device=x.device) + batch.offset).backward()
 
     def loss(self, model, x, y):
         z = model(x)

@@ -12,14 +12,9 @@ from abreast.data.transfer import on_device
 from abreast.scope import Piece
 from harness import failure, launch
 from tests.faults.test_health import train
-from tests.train.accelerators import as_on_gpus
+from tests.train.accelerators import as_if_on_gpus
 from tests.train.oracle import in_one_process, on_ranks
 from tests.train.test_overlap import Counted
-
-
-def on_gpus(fn, *args):
-    with as_on_gpus():
-        return fn(*args)
 
 
 class Metered(Counted):
@@ -47,7 +42,7 @@ def test_a_step_reads_no_tensor_for_counts_checks_or_meters(n):
         with mock.patch.multiple(torch.Tensor, **refuse):
             return on_ranks(job, False)
 
-    state, order = launch(on_gpus, main, n=n)[0]
+    state, order = launch(as_if_on_gpus, main, n=n)[0]
     torch.testing.assert_close(dict(state), dict(in_one_process(job, order)[1]), rtol=0, atol=1e-11)
 
 
@@ -58,7 +53,7 @@ def test_a_meter_that_reads_late_loses_nothing():
             meter.add({"x": torch.tensor(float(number))}, count=torch.tensor(number % 3))
         return meter.mean()["x"]
 
-    assert launch(on_gpus, main, n=1) == [sum(x * (x % 3) for x in range(3000)) / 3000]
+    assert launch(as_if_on_gpus, main, n=1) == [sum(x * (x % 3) for x in range(3000)) / 3000]
 
 
 def test_unread_counts_of_nothing_give_a_gradient_of_zero():
@@ -69,13 +64,13 @@ def test_unread_counts_of_nothing_give_a_gradient_of_zero():
             world.backward(model(x).sum() / torch.tensor(0), count=torch.tensor(0))
         return model.weight.grad.tolist()
 
-    assert launch(on_gpus, main, n=3) == [[[0, 0]]] * 3
+    assert launch(as_if_on_gpus, main, n=3) == [[[0, 0]]] * 3
 
 
 def test_a_late_finding_names_the_step_and_sample_that_it_came_from(capfd):
     rows = torch.ones(24, 2)
     rows[7, 1] = rows[8, 0] = torch.inf
-    launch(on_gpus, train, rows, n=2)
+    launch(as_if_on_gpus, train, rows, n=2)
     said = capfd.readouterr().err
     assert said.count("NaN or inf") == 1
     assert "at step 1. It came from rank 1." in said and "The data of [7] is not" in said
@@ -85,7 +80,7 @@ def test_late_checksums_catch_drift():
     def meddle(world, model, step):
         model.weight.data += world.rank
 
-    error = failure(on_gpus, train, torch.zeros(240, 2), None, meddle, n=2)
+    error = failure(as_if_on_gpus, train, torch.zeros(240, 2), None, meddle, n=2)
     assert "weight differs between ranks at step 49" in str(error)
 
 

@@ -137,6 +137,22 @@ class RoutedAndNormalised(Routed):
         return super().loss(model[1], model[0](x), y)
 
 
+class RoutedTwice(Routed):
+    """Ranks have sent different parcels when a second forward pass comes to `concat`."""
+
+    def terms(self, model, x, y, concat):
+        yield self.loss(model, x, y)
+        yield concat(x).mean() * model[0](x).mean()
+
+    def on_rank(self, world, model, batch):
+        for x, y in batch:
+            for term in self.terms(model, x, y, world.concat):
+                term.backward()
+
+    def plainly(self, model, tensors):
+        sum(self.terms(model, *tensors, lambda x: x)).backward()
+
+
 class Surprising(Job):
     """After a steady start, one rank runs a second backward pass, and later a layer freezes."""
 
@@ -153,7 +169,13 @@ class Surprising(Job):
 
 @both_lanes
 @pytest.mark.parametrize(
-    "job", [Routed(batch_size=12), RoutedAndNormalised(batch_size=12), Surprising(steps=20)]
+    "job",
+    [
+        Routed(batch_size=12),
+        RoutedAndNormalised(batch_size=12),
+        RoutedTwice(batch_size=12),
+        Surprising(steps=20),
+    ],
 )
 def test_a_wrong_forecast_changes_no_result(lane, job):
     assert any(early for _, early in learn(lane, job))

@@ -58,7 +58,7 @@ class Pair:
         for number, (ours, plain) in enumerate(zip(self.ours, self.plain, strict=True)):
             gradient = torch.randn_like(plain)
             if number in sparse:
-                gradient = (gradient * (torch.rand(len(plain), 1) < 0.3)).to_sparse(1)
+                gradient = (gradient * (torch.rand_like(plain[:, :1]) < 0.3)).to_sparse(1)
             is_used = plain.requires_grad and number not in unused
             ours.grad, plain.grad = (gradient.clone(), gradient) if is_used else (None, None)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, Protocol, TypeVar
 
@@ -92,6 +93,11 @@ class Channel:
             return scope.loop.piece.sharers
         return self._everyone
 
+    def stays_on_device(self, device: torch.device) -> bool:
+        """Say whether a call made now can carry tensors on `device` without the host."""
+        accelerator, is_everyone = self._accelerator, len(self.company()) == self._size
+        return accelerator is not None and is_everyone and accelerator.carries(device)
+
     def enter(self, name: str, *, spans_pass: bool = False) -> None:
         """Raise if the collective `name` cannot be called from here, in a world of one too."""
         scope = self.scope
@@ -180,13 +186,11 @@ class Channel:
             parts = [codec.from_raw(payloads[r], source.dtype, source.shape) for r in company]
             fold(parts, op, parts[0])
             target.copy_(parts[0])
+        elif self._accelerator and self._accelerator.carries(source.device):
+            work = partial(self._accelerator.reduce, source, target, op, scale)
+            stamps = self._on_device(call, work, wants_gradient)
         else:
             reduce = self._transport.reduce if source.is_cpu else self._reduce_staged
-            if self._accelerator and self._accelerator.carries(source.device):
-                reduce, call = (
-                    self._reduce_on_device,
-                    call or (_ON_DEVICE if self.overlap else None),
-                )
             stamps = self._round(
                 call, reduce, source, target, op, scale, wants_gradient=wants_gradient
             )
@@ -212,9 +216,7 @@ class Channel:
             return
         accelerator = self._accelerator
         if accelerator and all(accelerator.carries(tensor.device) for tensor in tensors):
-            if call is not None:
-                self._round(call, self._transport.survey, b"", 0.0)
-            self._round(None, lambda _: accelerator.spread(parts))
+            self._on_device(call, partial(accelerator.spread, parts))
         elif all(tensor.is_cpu for tensor in tensors):
             self._round(call, self._transport.spread, parts)
         else:
@@ -301,14 +303,20 @@ class Channel:
         target.copy_(staged)
         return stamps
 
-    def _reduce_on_device(
-        self, stamp: bytes | None, source: Tensor, target: Tensor, op: Op, scale: float
-    ) -> Any:
-        assert self._accelerator is not None
-        # Stamps stay on the host, so checking them never waits for the device.
-        started = b"%d" % (self.overlap.started if self.overlap else 0)
-        runs = [] if stamp is None else self._transport.survey(stamp, started, 0.0)
-        if self.overlap:  # The backend needs its work in one order on all ranks.
-            self.overlap.catch_up(max(int(run.payload) for run in runs))
-        self._accelerator.reduce(source, target, op, scale)
-        return [run.stamp for run in runs]
+    def _on_device(
+        self, call: Call | None, work: Callable[[], None], wants_gradient: bool = False
+    ) -> list[bytes]:
+        """Queue `work` on the accelerator, and return the stamps."""
+        overlap = self.overlap
+
+        def queue(stamp: bytes | None) -> list[bytes]:
+            # Stamps stay on the host, so checking them never waits for the device.
+            started = b"%d" % (overlap.started if overlap else 0)
+            runs = [] if stamp is None else self._transport.survey(stamp, started, 0.0)
+            if overlap:  # The backend needs its work in one order on all ranks.
+                overlap.catch_up(max(int(run.payload) for run in runs))
+            work()
+            return [run.stamp for run in runs]
+
+        call = call or (_ON_DEVICE if overlap else None)
+        return self._round(call, queue, wants_gradient=wants_gradient)

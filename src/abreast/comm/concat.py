@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from abreast.comm import crossing, rows
 from abreast.comm.channel import Channel
+from abreast.comm.codec import flat
 from abreast.comm.fingerprint import Call
 from abreast.comm.reductions import sum_tensors
 from abreast.errors import OutOfStep, call_site, rank_table
+
+
+class _Blank(NamedTuple):
+    """Goes through the host in place of a tensor that can travel between the devices."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 def concat(channel: Channel, value: Any, dim: int = 0, pad: float | None = None) -> Any:
@@ -25,14 +33,18 @@ def concat(channel: Channel, value: Any, dim: int = 0, pad: float | None = None)
     tracking = torch.is_grad_enabled()
     tracked = [p for p, x in enumerate(items) if isinstance(x, Tensor) and x.requires_grad]
     detached = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in items]
-    reports = channel.gather(Call(name, facts), (detached, tracked if tracking else []))
     company = channel.company()
+    sent = [_blank_for(channel, leaf) for leaf in detached]
+    reports = channel.gather(Call(name, facts), (sent, tracked if tracking else []))
+    parts = [theirs for theirs, _ in reports]
+    if any(type(leaf) is _Blank for theirs in parts for leaf in theirs):
+        _fill_in(channel, parts, detached)
 
     def complain(path: str, found: Mapping[int, str], advice: str) -> OutOfStep:
         table = rank_table({company[place]: f"{path}: {text}" for place, text in found.items()})
         return OutOfStep(f"the ranks disagree in {name} at {call_site()}.\n\n{table}\n\n{advice}")
 
-    columns = [[theirs[place] for theirs, _ in reports] for place in range(len(items))]
+    columns = list(zip(*parts, strict=True))
     results = [
         rows.join(column, path, dim, pad, complain)
         for column, path in zip(columns, paths, strict=True)
@@ -59,6 +71,27 @@ def concat(channel: Channel, value: Any, dim: int = 0, pad: float | None = None)
         for place, result in zip(tracked, attached, strict=True):
             results[place] = result
     return structure.rebuild(results)
+
+
+def _blank_for(channel: Channel, leaf: Any) -> Any:
+    """Return a blank, or `leaf` itself if it has to be pickled."""
+    is_direct = type(leaf) is Tensor and channel.stays_on_device(leaf.device)
+    return _Blank(tuple(leaf.shape), leaf.dtype) if is_direct else leaf
+
+
+def _fill_in(channel: Channel, parts: list[list[Any]], own: list[Any]) -> None:
+    """Replace each blank in each rank's part by the tensor that it stands for."""
+    tensors: list[list[Tensor]] = [[] for _ in parts]
+    for rank, theirs in enumerate(parts):
+        for place, leaf in enumerate(theirs):
+            if type(leaf) is not _Blank:
+                continue
+            if rank == channel.rank:
+                theirs[place] = flat(own[place]).view(leaf.shape)
+            else:
+                theirs[place] = torch.empty(leaf.shape, dtype=leaf.dtype, device=channel.device)
+            tensors[rank].append(theirs[place])
+    channel.spread(None, tensors)
 
 
 def _own_rows(total: Tensor, *, shape: torch.Size, dim: int, start: int) -> Tensor:
