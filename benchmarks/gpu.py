@@ -10,17 +10,15 @@ from benchmarks.models import WORKS
 from benchmarks.timing import command_line, duration, goal, ratio, table
 
 
-def measure(name: str, ranks: int, rounds: int, device: str = "cuda") -> list[str]:
-    makers = {
-        "DDP": rivals.ddp,
-        "ours": rivals.ours,
-        "DDP, rounded": partial(rivals.ddp, bfloat16=True),
-        "ours, rounded": partial(rivals.ours, reduce_dtype=torch.bfloat16),
-    }
-    jobs = {key: Rival(partial(make, name), ranks, ranks, device) for key, make in makers.items()}
+def measure(name: str, ranks: int, rounds: int) -> list[str]:
+    makers = {"DDP": rivals.ddp, "ours": rivals.ours}
+    if ranks > 1:
+        makers["DDP, rounded"] = partial(rivals.ddp, bfloat16=True)
+        makers["ours, rounded"] = partial(rivals.ours, reduce_dtype=torch.bfloat16)
+    jobs = {key: Rival(partial(make, name), ranks, ranks, "cuda") for key, make in makers.items()}
     ddp, ours, *rounded = take_turns(jobs, rounds, seconds=0.1).values()
     verdict = [ratio(ddp, ours), goal(ddp, ours, least=1)]
-    return [name, duration(ddp), duration(ours), *verdict, ratio(*rounded)]
+    return [name, duration(ddp), duration(ours), *verdict, ratio(*rounded) if rounded else ""]
 
 
 def main() -> None:

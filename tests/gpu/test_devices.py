@@ -8,11 +8,9 @@ from torch.testing import assert_close
 
 from abreast.devices import Broadcast, Gather, ReduceAddCoalesced, data_parallel, gather, scatter
 from abreast.devices.streams import side_stream
+from tests.gpu.ways import needs_a_gpu
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = needs_a_gpu
 
 
 @pytest.fixture

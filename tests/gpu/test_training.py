@@ -1,0 +1,259 @@
+"""Ranks on GPUs learn what plain PyTorch learns in one process on the CPU."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import abreast
+from abreast.comm.accelerator import Accelerator
+from abreast.torch_private import backward_pass_id
+from tests.gpu.ways import ALONE, NCCL, STAGED, every_way, needs_a_gpu, on_gpus, with_company
+from tests.train import (
+    test_batch_norm,
+    test_beside,
+    test_bitwise,
+    test_models,
+    test_overlap,
+    test_precision,
+)
+from tests.train.oracle import Job, in_one_process, on_ranks
+
+pytestmark = needs_a_gpu
+
+same_bits = partial(torch.testing.assert_close, rtol=0, atol=0)
+
+
+def train_each(jobs, bitwise):
+    """One world serves all jobs, since CUDA and NCCL take seconds to start."""
+    world, results = abreast.init(seed=0, bitwise=bitwise), {}
+    for name, job in jobs.items():
+        torch.manual_seed(0)
+        results[name] = state, _ = on_ranks(job, bitwise)
+        assert all(value.device == world.device for value in state.values())
+    return results
+
+
+def assert_learn_alike(way, jobs, *, bitwise=False, tolerance=1e-11, train=train_each, n=3):
+    first, *others = on_gpus(way, train, jobs, bitwise, n=n)
+    same_bits(others, [first] * len(others))
+    states = {name: dict(state) for name, (state, _) in first.items()}
+    expected = {name: dict(in_one_process(job, first[name][1])[1]) for name, job in jobs.items()}
+    torch.testing.assert_close(states, expected, rtol=0, atol=tolerance)
+    return states
+
+
+@with_company
+def test_nccl_is_used_where_each_rank_has_a_gpu(way):
+    def main():
+        world = abreast.init()
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+            total = world.sum(torch.ones(3, device=world.device))
+        return total.tolist(), "nccl" in dist.get_backend(), spy.call_count
+
+    assert on_gpus(way, main) == [([3, 3, 3], way == NCCL, int(way == NCCL))] * 3
+
+
+@every_way
+@pytest.mark.parametrize("part", range(4))
+def test_every_family_of_models(way, part):
+    assert_learn_alike(way, {n: test_models.fresh(n) for n in list(test_models.JOBS)[part::4]})
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_in_micro_batches_with_the_same_bits_in_every_way(part):
+    def jobs():
+        sizes = {"samples": 26, "batch_size": 14, "micro_batch_size": 3}
+        return {name: test_models.fresh(name, **sizes) for name in test_models.CUT[part::4]}
+
+    assert_learn_alike(NCCL, jobs(), n=2)
+    runs = (ALONE, 1), (STAGED, 3), (NCCL, 2)
+    first, *others = (assert_learn_alike(way, jobs(), bitwise=True, n=n) for way, n in runs)
+    same_bits(others, [first] * 2)
+
+
+def test_dropout_augmentation_and_meters_give_one_hash():
+    runs = (ALONE, 1, 0), (STAGED, 3, 2), (NCCL, 2, 0)
+    hashes = [on_gpus(way, test_bitwise.train, 0, workers, 60, n=n) for way, n, workers in runs]
+    assert len({found for theirs in hashes for found in theirs}) == 1
+
+
+def in_small_parcels(jobs, bitwise):
+    starts, start = [], Accelerator.start
+
+    def spy(self, row):
+        starts.append(backward_pass_id() >= 0)
+        start(self, row)
+
+    with mock.patch.multiple(Accelerator, start=spy, bucket_bytes=40):
+        results = train_each(jobs, bitwise)
+    assert any(starts)
+    return results
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job(micro_batch_size=2),
+        test_overlap.Counted(micro_batch_size=2),
+        test_overlap.Counted(),
+        test_overlap.Normalised(),
+        test_overlap.TwoPasses(),
+        test_overlap.Odd(),
+        test_overlap.Routed(batch_size=12),
+        test_overlap.RoutedAndNormalised(batch_size=12),
+        test_overlap.RoutedTwice(batch_size=12),
+        test_overlap.Surprising(steps=20),
+    ],
+    ids=lambda job: type(job).__name__,
+)
+def test_parcels_leave_during_the_backward_pass(job):
+    assert_learn_alike(NCCL, {"job": job}, train=in_small_parcels)
+
+
+class Unwaiting(test_overlap.Counted):
+    def on_rank(self, world, model, batch):
+        self.meter = getattr(self, "meter", None) or world.meter()
+        for piece in batch:
+            loss, count = self.loss(model, *piece), self.count(*piece)
+            world.backward(loss, count=count)
+            self.meter.add({"loss": loss}, count)
+
+    def before(self, model, step):
+        if next(model.parameters()).is_cuda:
+            torch.cuda.set_sync_debug_mode("error" if 2 < step < self.steps - 1 else "default")
+
+
+class UnwaitingConcat(test_models.Contrastive):
+    samples, batch_size, before = 24, 12, Unwaiting.before
+
+
+class UnwaitingBatchNorm(test_overlap.Normalised):
+    samples, batch_size, before = 24, 12, Unwaiting.before
+
+
+@pytest.mark.parametrize("way", [ALONE, NCCL])
+@pytest.mark.parametrize(
+    "job",
+    [Unwaiting(micro_batch_size=2, steps=55), UnwaitingBatchNorm(), UnwaitingConcat()],
+    ids=["counts", "norm", "concat"],
+)
+def test_a_step_never_waits_for_the_device(way, job):
+    train = in_small_parcels if way == NCCL else train_each
+    assert_learn_alike(way, {"job": job}, train=train, n=2)
+
+
+class Autocast(test_precision.Single):
+    def loss(self, model, x, y):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return super().loss(model, x, y)
+
+
+class Scaled(test_precision.Scaled):
+    def data(self):
+        self.kind = "cpu"
+        return super().data()
+
+    def on_rank(self, world, model, batch):
+        if self.kind != world.device.type:
+            self.kind = world.device.type
+            self.scaler = torch.amp.GradScaler(init_scale=2.0**40, backoff_factor=2.0**-15)
+        super().on_rank(world, model, batch)
+
+    def loss(self, model, x, y):
+        with torch.autocast(self.kind, torch.float16):
+            return self.scaler.scale(Job.loss(self, model, x, y))
+
+
+@every_way
+@pytest.mark.parametrize(("job", "dtype"), [(Autocast, torch.bfloat16), (Scaled, torch.float16)])
+def test_mixed_precision(way, job, dtype):
+    assert_learn_alike(way, {"job": job()}, tolerance=torch.finfo(dtype).eps)
+
+
+class Compiled(Job):
+    """In CUDA graphs, which write each step's gradients into the same memory."""
+
+    samples, batch_size, mode = 24, 12, None
+
+    def on_rank(self, world, model, batch):
+        if not hasattr(self, "compiled"):
+            self.compiled = torch.compile(model, mode=self.mode)
+        super().on_rank(world, self.compiled, batch)
+
+
+@pytest.mark.parametrize("way", [ALONE, NCCL])
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_compiled_model(way, mode):
+    assert_learn_alike(way, {"job": Compiled(mode=mode)}, n=2)
+
+
+@with_company
+def test_a_flat_script_averages_as_ddp_does(way):
+    def problem():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 2))
+        return model.double(), torch.randn(12, 3).double(), torch.arange(12) % 2
+
+    def main():
+        world = abreast.init()
+        model, x, y = problem()
+        x, y = (whole.chunk(world.size)[world.rank].to(world.device) for whole in (x, y))
+        with world.no_sync():
+            F.cross_entropy(world.replicate(model)(x), y).backward()
+        F.cross_entropy(model(x), y).backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    model, x, y = problem()
+    expected = torch.autograd.grad(2 * F.cross_entropy(model(x), y), list(model.parameters()))
+    torch.testing.assert_close(on_gpus(way, main), [list(expected)] * 3, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_reduce_dtype_rounds_only_what_travels(dtype):
+    rows = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
+
+    def main():
+        world = abreast.init(seed=0)
+        model = world.replicate(nn.Linear(4, 8), reduce_dtype=dtype)
+        for batch in world.loader(rows, 12, steps=6):
+            model.zero_grad()
+            for x in batch:
+                model(x).square().mean().backward()
+        return model.weight.grad
+
+    torch.manual_seed(0)
+    model = nn.Linear(4, 8)
+    model(rows).square().mean().backward()
+    for found in on_gpus(NCCL, main):
+        same_bits(found, found.to(dtype).float())
+        torch.testing.assert_close(
+            found, model.weight.grad, rtol=0, atol=torch.finfo(dtype).eps * 2
+        )
+
+
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP"])
+def test_the_loader_serves_a_model_under_ddp_or_fsdp(wrapper):
+    def main():
+        world = abreast.init()
+        model, rows = test_beside.problem()
+        model = test_beside.wrap(model.to(world.device), wrapper)
+        test_beside.train(model, world.loader(rows[:12], 4), world.meter())
+        return test_beside.weights(model)
+
+    model, rows = test_beside.problem()
+    test_beside.train(model, [[batch] for batch in rows[:12].split(4)], mock.Mock())
+    expected = [test_beside.weights(model)] * 2
+    torch.testing.assert_close(on_gpus(NCCL, main, n=2), expected, rtol=0, atol=1e-12)
+
+
+@with_company
+def test_batch_norm_in_each_precision(way):
+    names = list(test_batch_norm.CASES)
+    for found in on_gpus(way, lambda: [test_batch_norm.on_a_rank(name) for name in names]):
+        for name, results in zip(names, found, strict=True):
+            test_batch_norm.assert_right(name, results)
