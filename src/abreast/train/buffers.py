@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from abreast.answers import Notes
 from abreast.comm.channel import Channel
-from abreast.comm.codec import flat, is_plain
+from abreast.comm.codec import is_plain, raw
 from abreast.comm.fingerprint import Call
 from abreast.errors import ConfigError, call_site, warn
 from abreast.scope import Loop
@@ -30,22 +30,23 @@ _Key = tuple[int, str]
 class _Before(NamedTuple):
     buffer: Tensor | None
     version: int
-    copy: Tensor | None
+    kind: tuple[torch.Size, torch.dtype] | None = None
+    copy: bytearray | None = None
+    """Of all kinds of buffer, only a `bytearray` compares itself to another by `memcmp`."""
 
     @classmethod
     def of(cls, buffer: Tensor | None) -> _Before:
         if buffer is None:
-            return cls(None, 0, None)
+            return cls(None, 0)
         is_small = buffer.is_cpu and is_plain(buffer) and buffer.nbytes <= _COMPARED_BYTES
-        return cls(buffer, version(buffer), buffer.detach().clone() if is_small else None)
+        copy = bytearray(raw(buffer)) if is_small else None
+        return cls(buffer, version(buffer), (buffer.shape, buffer.dtype), copy)
 
     def differs_from(self, now: Tensor | None) -> bool:
         if self.copy is None or now is None or not now.is_cpu:
             return now is not self.buffer or (now is not None and version(now) != self.version)
-        if (now.shape, now.dtype) != (self.copy.shape, self.copy.dtype):
-            return True
         # As bytes, since a NaN is unequal to itself.
-        return not torch.equal(*(flat(t.detach()).view(torch.uint8) for t in (now, self.copy)))
+        return (now.shape, now.dtype) != self.kind or self.copy != raw(now)
 
 
 class Buffers:
