@@ -21,7 +21,8 @@ def test_many_tensors_are_copied_and_added_whatever_their_strides():
     private.copy_each(targets, sources)
     assert all(map(torch.equal, targets, sources))
     private.add_each(targets, sources)
-    assert all(map(torch.equal, targets, [2 * source for source in sources]))
+    private.add_each(targets, 1)
+    assert all(map(torch.equal, targets, [2 * source + 1 for source in sources]))
 
 
 def test_the_largest_of_each_keeps_a_nan():

@@ -28,10 +28,10 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
-def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
-    """Add to many tensors in place in one call."""
+def add_each(targets: Sequence[Tensor], terms: list[Tensor] | int) -> None:
+    """Add to many tensors in place in one call: a term for each, or one for all."""
     if targets:
-        torch._foreach_add_(list(targets), list(terms))
+        torch._foreach_add_(list(targets), terms)
 
 
 def largest_of_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -139,8 +139,13 @@ class UnwaitingBatchNorm(test_overlap.Normalised):
 @pytest.mark.parametrize("way", [ALONE, NCCL])
 @pytest.mark.parametrize(
     "job",
-    [Unwaiting(micro_batch_size=2, steps=55), UnwaitingBatchNorm(), UnwaitingConcat()],
-    ids=["counts", "norm", "concat"],
+    [
+        Unwaiting(micro_batch_size=2, steps=55),
+        UnwaitingBatchNorm(),
+        UnwaitingBatchNorm(micro_batch_size=3),
+        UnwaitingConcat(),
+    ],
+    ids=["counts", "norm", "norm in micro-batches", "concat"],
 )
 def test_a_step_never_waits_for_the_device(way, job):
     train = in_small_parcels if way == NCCL else train_each

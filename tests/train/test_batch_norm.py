@@ -1,4 +1,4 @@
-"""One synchronised layer, in the precisions and on the inputs that whole jobs do not reach."""
+"""BatchNorm in the precisions and on the inputs that whole jobs do not reach."""
 
 from itertools import chain
 
@@ -9,6 +9,7 @@ from torch import nn
 import abreast
 from abreast.session import connect
 from harness import launch
+from tests.train.accelerators import as_if_on_gpus
 
 ROWS = [5, 0, 2]
 CASES = {  # The input's dtype, mean and memory format, and the layer's dtype.
@@ -76,3 +77,57 @@ def test_it_takes_a_round_each_way_and_keeps_only_its_input():
 
     forward, backward = "BatchNorm's forward pass", "BatchNorm's backward pass"
     assert launch(main, n=2) == [([forward, backward, forward], [True])] * 2
+
+
+def mixed_layers():
+    kinds = [
+        (0.1, torch.float32),
+        (0.1, torch.float64),
+        (0.3, torch.float64),
+        (None, torch.float64),
+    ]
+    return nn.ModuleList(nn.BatchNorm1d(2, momentum=m, dtype=dtype) for m, dtype in kinds)
+
+
+def visit(layers, x):
+    """Take a path that depends on the data, and comes by one layer twice."""
+    for layer in [*layers[int(x[0, 0]) % 4 :], layers[2]]:
+        layer(x.to(layer.weight.dtype))
+
+
+PIECES = torch.arange(42.0).square().view(7, 3, 2) + torch.arange(7).view(7, 1, 1)
+
+
+@pytest.mark.parametrize(("n", "run"), [(3, lambda main: main()), (2, as_if_on_gpus)])
+def test_micro_batches_may_take_different_layers_of_different_kinds(n, run):
+    def main():
+        world = abreast.init()
+        layers = world.replicate(mixed_layers())
+        for batch in world.loader(PIECES.flatten(0, 1), 15, micro_batch_size=3):
+            for x in batch:
+                visit(layers, x)
+        return layers.state_dict()
+
+    layers = mixed_layers()
+    for x in PIECES:
+        visit(layers, x)
+    torch.testing.assert_close(launch(run, main, n=n), [layers.state_dict()] * n)
+
+
+def test_unsynchronised_layers_are_each_averaged_over_the_ranks_that_ran_them():
+    def main():
+        world = abreast.init()
+        layers = world.replicate(mixed_layers(), sync_batch_norm=False)
+        for x in next(iter(world.loader(PIECES[:3].flatten(0, 1), 9))):
+            visit(layers, x)
+        return layers.state_dict()
+
+    copies, expected = [mixed_layers() for _ in range(3)], mixed_layers()
+    for layers, x in zip(copies, PIECES, strict=False):
+        visit(layers, x)
+    for layer, *each in zip(expected, *copies, strict=True):
+        ran = [theirs for theirs in each if theirs.num_batches_tracked]
+        layer.running_mean = sum(theirs.running_mean for theirs in ran) / len(ran)
+        layer.running_var = sum(theirs.running_var for theirs in ran) / len(ran)
+        layer.num_batches_tracked = max(theirs.num_batches_tracked for theirs in ran)
+    torch.testing.assert_close(launch(main, n=3), [expected.state_dict()] * 3)

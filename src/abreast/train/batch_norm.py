@@ -9,10 +9,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -21,7 +20,7 @@ from abreast.answers import Notes
 from abreast.comm.channel import Channel
 from abreast.scope import Loop
 from abreast.torch_private import BatchNorm
-from abreast.train import normalise
+from abreast.train import normalise, running
 from abreast.uncompiled import uncompiled
 
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -59,24 +58,16 @@ class _Layer:
     is_synchronised: bool
 
 
-@dataclass
-class _Visit:
-    """What one layer has done on this rank since the ranks last compared."""
-
-    module: Any
-    tracked_before: Tensor | None
-    observations: list[Tensor] = field(default_factory=list)
-    momenta: list[float | None] = field(default_factory=list)
-
-
 class BatchNorms:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._layers: weakref.WeakKeyDictionary[Any, _Layer] = weakref.WeakKeyDictionary()
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._added = 0
-        self._visits: dict[int, _Visit] = {}
-        self._running: list[Any] = []
+        self._visited: dict[int, _Layer] = {}
+        """Those that have run on this rank since the ranks last compared."""
+        self._observations = running.Observations(channel, self._modules)
+        self._active: list[Any] = []
         self._interception: AbstractContextManager[Any] = _Interception(self._batch_norm)
 
     def add(self, model: nn.Module, synchronised: bool) -> None:
@@ -102,83 +93,55 @@ class BatchNorms:
         is_local = scope.loop is None and (self._channel.size == 1 or scope.taking_turns)
         if layer is None or not uses_batch or is_local:
             return
-        needs_note = scope.loop is not None or not layer.is_synchronised
-        if needs_note and module.running_mean is not None and layer.number not in self._visits:
-            tracked = module.num_batches_tracked
-            self._visits[layer.number] = _Visit(
-                module, None if tracked is None else tracked.clone()
-            )
-        if not self._running:
+        if module.running_mean is not None:
+            if scope.loop is not None or not layer.is_synchronised:
+                self._visited[layer.number] = layer
+            if scope.loop is not None and scope.loop.micro_batch_size:
+                self._observations.expect(layer.number)
+        if not self._active:
             self._interception.__enter__()
-        self._running.append(module)
+        self._active.append(module)
 
     def _leave(self, module: Any) -> None:
-        if self._running and self._running[-1] is module:
-            self._running.pop()
-            if not self._running:
+        if self._active and self._active[-1] is module:
+            self._active.pop()
+            if not self._active:
                 self._interception.__exit__(None, None, None)
 
     def _batch_norm(self, given: normalise.Arguments) -> Tensor:
-        module, loop = self._running[-1], self._channel.scope.loop
+        module, loop = self._active[-1], self._channel.scope.loop
         layer = self._layers[module]
         if given.training and layer.is_synchronised and len(self._channel.company()) > 1:
             return normalise.across_ranks(self._channel, given)
         is_own = given.running_mean is not None and given.running_mean is module.running_mean
         if given.training and is_own and loop is not None and loop.micro_batch_size:
-            output, observation = normalise.and_record(given)
-            visit = self._visits[layer.number]
-            visit.observations.append(observation)
-            visit.momenta.append(None if module.momentum is None else given.momentum)
+            assert loop.piece is not None
+            output, *observed = normalise.and_record(given)
+            momentum = None if module.momentum is None else given.momentum
+            self._observations.add(loop.piece.number, layer.number, momentum, *observed)
             return output
         return F.batch_norm(*given)
 
     def report(self, note: dict[str, Any], loop: Loop | None) -> None:
-        """Say in `note` what the other ranks need for their running statistics."""
-        observed, values = {}, {}
+        """Say in `note` what this rank has for the others' running statistics."""
+        if waves := self._observations.waves():
+            note["observed"] = waves
+        observed = {number for numbers, _ in waves for number in numbers}
         is_leader = loop is not None and loop.leader == self._channel.rank
         some_missed = loop and loop.pieces and len(loop.pieces[-1].sharers) < self._channel.size
-        for number, visit in self._visits.items():
-            module = visit.module
-            if visit.observations:
-                observed[number] = torch.stack(visit.observations), visit.momenta
-            elif not self._layers[module].is_synchronised or (is_leader and some_missed):
-                values[number] = [getattr(module, name) for name in STATISTICS]
-        if observed or values:
-            note["batch norm"] = observed, values
+        if offered := [
+            number
+            for number, layer in self._visited.items()
+            if number not in observed and (not layer.is_synchronised or (is_leader and some_missed))
+        ]:
+            note["running"] = tuple(offered)
 
     def apply(self, notes: Notes) -> None:
-        self.forget()
-        reports = notes.about("batch norm").by_rank().values()
-        for observed, _ in reports:
-            # Ranks hold contiguous runs, so this is the order of the micro-batches.
-            for number, (observations, momenta) in observed.items():
-                _replay(self._modules[number], observations, momenta)
-        for number in {number for _, values in reports for number in values}:
-            columns = zip(
-                *(values[number] for _, values in reports if number in values), strict=True
-            )
-            for name, column in zip(STATISTICS, columns, strict=True):
-                if column[0] is not None:
-                    stack = torch.stack(column)
-                    merged = stack.mean(0) if stack.is_floating_point() else stack.max()
-                    getattr(self._modules[number], name).data.copy_(merged)
+        self._visited = {}
+        self._observations.replay(notes.about("observed"))
+        if offers := notes.about("running"):
+            running.average(self._channel, self._modules, offers)
 
     def forget(self) -> None:
-        """Drop what was recorded, and take back the batches that it was counted as."""
-        for visit in self._visits.values():
-            if visit.observations and visit.tracked_before is not None:
-                visit.module.num_batches_tracked.data.copy_(visit.tracked_before)
-        self._visits = {}
-
-
-def _replay(module: Any, observations: Tensor, momenta: list[float | None]) -> None:
-    tracked = module.num_batches_tracked
-    before = int(tracked) if tracked is not None and None in momenta else 0
-    for count, ((mean, variance), momentum) in enumerate(
-        zip(observations, momenta, strict=True), 1
-    ):
-        share = 1 / (before + count) if momentum is None else momentum
-        normalise.blend(module.running_mean, mean, share)
-        normalise.blend(module.running_var, variance, share)
-    if tracked is not None:
-        tracked.data.add_(len(momenta))
+        self._visited = {}
+        self._observations.forget()

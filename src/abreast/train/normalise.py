@@ -161,12 +161,12 @@ def _along(x: Tensor, numbers: Tensor) -> Tensor:
     return numbers.view(-1, *[1] * (x.ndim - 2))
 
 
-def and_record(given: Arguments) -> tuple[Tensor, Tensor]:
+def and_record(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     """Normalise as torch does, but return the batch's mean and variance instead of blending."""
-    assert given.running_mean is not None
-    mean, variance = torch.zeros_like(given.running_mean), torch.zeros_like(given.running_mean)
-    output = F.batch_norm(*given._replace(running_mean=mean, running_var=variance, momentum=1.0))
-    return output, torch.stack([mean, variance])
+    x, running, _, weight, bias, _, _, eps = given
+    assert running is not None
+    mean, variance = torch.zeros_like(running), torch.zeros_like(running)
+    return F.batch_norm(x, mean, variance, weight, bias, True, 1.0, eps), mean, variance
 
 
 def blend(running: Tensor, observed: Tensor, momentum: float) -> None:
