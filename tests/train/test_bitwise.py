@@ -40,7 +40,7 @@ def train(seed, workers, steps=500):
     loader = world.loader(Augmented(), 26, micro_batch_size=4, shuffle=True, steps=steps, **options)
     for batch in loader:
         for x, labels in batch:
-            loss = F.cross_entropy(model(x).view(-1, 3, 2), labels, ignore_index=-1)
+            loss = F.cross_entropy(model(x).view(-1, 3), labels.flatten(), ignore_index=-1)
             world.backward(loss, count=(labels >= 0).sum())
             meter.add({"loss": loss}, count=(labels >= 0).sum())
         meter.add({"norm": nn.utils.clip_grad_norm_(model.parameters(), 0.5)})

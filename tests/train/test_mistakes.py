@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import abreast
 from harness import failure, launch
+from tests.checkpoint.runs import heard
 
 DATA = TensorDataset(torch.ones(12, 1), torch.ones(12, 1))
 THE_LOOP = "    for batch in loader:\n        for x, y in batch:\n"
@@ -242,3 +243,28 @@ def test_what_only_looks_like_a_mistake_is_allowed():
         return probe.item(), run.model.bias.grad.item()
 
     assert launch(main, n=2) == [(-3, 3)] * 2
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_backward_pass_that_belongs_in_the_loop_warns_once(n):
+    def main():
+        run = Run()
+        with heard() as right:
+            for batch in run.loader:
+                for x, _ in batch:
+                    run.loss(x).backward()
+                run.model.weight.sum().backward()
+                with torch.no_grad():
+                    list(batch)
+                run.model.weight.sum().backward()
+            for batch in run.loader:
+                list(batch)
+            run.model.weight.sum().backward()
+        with heard() as wrong:
+            for batch in run.loader:
+                sum(run.loss(x) for x, _ in batch).backward()
+        return right, wrong
+
+    (right, (wrong,)), *others = launch(main, n=n)
+    assert not right and others == [([], [])] * (n - 1)
+    assert "the backward pass at test_mistakes.py:" in wrong and "Move it in" in wrong

@@ -37,6 +37,7 @@ class FlatGradient:
         self._channel, self._parameters = channel, parameters
         self._exchange, self._health = exchange, health
         self._bitwise = bitwise
+        self.began: Event[[]] = Event()
         self.closing: Event[[dict[str, Any]]] = Event()
         self.ended: Event[[Notes]] = Event()
         """Like a loop's events of the same names."""
@@ -73,6 +74,8 @@ class FlatGradient:
             return
         if not self._driving:
             self._use_other_weighting()
+        if not self._touched:
+            self.began.emit()
         self._touched.add(number)
         if self._counted is not None:
             self._counted.hear(number, gradient)

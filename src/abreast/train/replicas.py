@@ -12,6 +12,7 @@ from abreast.events import Events
 from abreast.torch_private import own_buffers
 from abreast.train import replicate
 from abreast.train.batch_norm import BatchNorms
+from abreast.train.belated import Belated
 from abreast.train.beside import Wrappers
 from abreast.train.buffers import Buffers
 from abreast.train.gradients import Gradients
@@ -34,6 +35,7 @@ class Replicas:
         self._guard = StepGuard(
             channel.scope, events, self._parameters, self.gradients.flat, wrappers
         )
+        Belated(channel, events, self.gradients.flat)
         self.sharding = Sharding(channel, events, self._parameters)
 
         self._follows_buffers = False
