@@ -1,6 +1,7 @@
 """The models that are timed, each with made-up data of the right shape."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -42,11 +43,17 @@ def transformer() -> nn.Module:
     return nn.Sequential(nn.Embedding(1000, 256), encoder, nn.Flatten(), nn.Linear(64 * 256, 10))
 
 
-def conv_net() -> nn.Module:
+def conv_net(norm: Callable[[int], nn.Module] | None = None) -> nn.Module:
     layers: list[nn.Module] = []
     for above, below in ((3, 32), (32, 64), (64, 128)):
-        layers += [nn.Conv2d(above, below, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+        layers += [nn.Conv2d(above, below, 3, padding=1), *([norm(below)] if norm else [])]
+        layers += [nn.ReLU(), nn.MaxPool2d(2)]
     return nn.Sequential(*layers, nn.Flatten(), mlp(128 * 4 * 4, 128))
+
+
+def narrow_mlp() -> nn.Module:
+    blocks = [(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU()) for _ in range(20)]
+    return nn.Sequential(*chain(*blocks), nn.Linear(64, 10))
 
 
 WORKS = {
@@ -60,6 +67,11 @@ WORKS = {
     "transformer": Work(transformer, 8, lambda n: torch.randint(1000, (n, 64))),
     "conv net": Work(conv_net, 64, lambda n: torch.randn(n, 3, 32, 32)),
 }
+NORMALISED = {
+    "conv net, 3 norms": WORKS["conv net"]._replace(model=lambda: conv_net(nn.BatchNorm2d)),
+    "narrow MLP, 20 norms": WORKS["small MLP"]._replace(model=narrow_mlp),
+}
+EVERY_WORK = WORKS | NORMALISED
 
 
 def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:

@@ -20,13 +20,13 @@ from torch import Tensor, nn
 import abreast
 from abreast.train.heap import keep_freed_memory
 from benchmarks.jobs import Step
-from benchmarks.models import ADAMW, WORKS, optimizer_for, our_step
+from benchmarks.models import ADAMW, EVERY_WORK, optimizer_for, our_step
 
 TUNED = {"gradient_as_bucket_view": True, "static_graph": True}
 
 
 def ours(name: str, **options: Any) -> Step:
-    return our_step(abreast.init(seed=0), WORKS[name], **options)
+    return our_step(abreast.init(seed=0), EVERY_WORK[name], **options)
 
 
 def with_our_heap(make: Callable[[str], Step], name: str) -> Step:
@@ -37,7 +37,7 @@ def with_our_heap(make: Callable[[str], Step], name: str) -> Step:
 
 def plain(name: str) -> Step:
     """Take this rank's share of the batch, and communicate nothing."""
-    model = WORKS[name].model().to(_device())
+    model = EVERY_WORK[name].model().to(_device())
     return _step(name, model, optimizer_for(model))
 
 
@@ -45,7 +45,9 @@ def ddp(name: str, *, sharded: bool = False, bfloat16: bool = False) -> Step:
     device = _device()
     alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)
-    model = nn.parallel.DistributedDataParallel(WORKS[name].model().to(device), **TUNED)
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+    bare = EVERY_WORK[name].model().to(device)
+    model = nn.parallel.DistributedDataParallel(bare, broadcast_buffers=False, **TUNED)
     if bfloat16:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
@@ -66,7 +68,7 @@ def accelerate(name: str) -> Step:
 
     on_cpu, handler = _device().type == "cpu", DistributedDataParallelKwargs(**TUNED)
     accelerator = Accelerator(cpu=on_cpu, kwargs_handlers=[handler])
-    model = WORKS[name].model().to(_device())
+    model = EVERY_WORK[name].model().to(_device())
     model, optimizer = accelerator.prepare(model, optimizer_for(model))
     assert isinstance(model, nn.parallel.DistributedDataParallel)
     return _step(name, model, optimizer, accelerator.backward)
@@ -81,7 +83,7 @@ def fabric(name: str) -> Step:
     size = int(os.environ["WORLD_SIZE"])
     fabric = Fabric(accelerator=_device().type, devices=size, strategy=DDPStrategy(**TUNED))
     fabric.launch()
-    model = WORKS[name].model().to(_device())
+    model = EVERY_WORK[name].model().to(_device())
     return _step(name, *fabric.setup(model, optimizer_for(model)), fabric.backward)
 
 
@@ -96,7 +98,7 @@ def _step(
     name: str, model: Any, optimizer: Any, backward: Callable[[Tensor], None] = Tensor.backward
 ) -> Step:
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    work = WORKS[name]
+    work = EVERY_WORK[name]
     cut = [t.to(_device()).split(work.batch_size // size) for t in work.dataset().tensors]
     batches = cycle(list(zip(*cut, strict=True))[rank::size])
 
