@@ -58,7 +58,7 @@ def test_a_fault_among_parcels(fault, told, waits):
             for piece in batch:
                 self.loss(model, *piece).backward()
                 if waits:
-                    torch.cuda.synchronize()
+                    torch.accelerator.synchronize()
 
     def main():
         with mock.patch.object(Accelerator, "bucket_bytes", 40):

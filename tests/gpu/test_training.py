@@ -61,7 +61,11 @@ def test_nccl_is_used_where_each_rank_has_a_gpu(way):
 @every_way
 @pytest.mark.parametrize("part", range(4))
 def test_every_family_of_models(way, part):
-    assert_learn_alike(way, {n: test_models.fresh(n) for n in list(test_models.JOBS)[part::4]})
+    jobs = {name: test_models.fresh(name) for name in list(test_models.JOBS)[part::4]}
+    for job in jobs.values():
+        if isinstance(job, test_models.Tokens) and way == ALONE:
+            job.samples = 21  # Or a batch has no token, and an unread count then leaves zeros.
+    assert_learn_alike(way, jobs)
 
 
 @pytest.mark.parametrize("part", range(4))
@@ -124,7 +128,7 @@ class Unwaiting(test_overlap.Counted):
             self.meter.add({"loss": loss}, count)
 
     def before(self, model, step):
-        if next(model.parameters()).is_cuda:
+        if not next(model.parameters()).is_cpu:
             torch.cuda.set_sync_debug_mode("error" if 2 < step < self.steps - 1 else "default")
 
 
@@ -166,7 +170,9 @@ class Scaled(test_precision.Scaled):
     def on_rank(self, world, model, batch):
         if self.kind != world.device.type:
             self.kind = world.device.type
-            self.scaler = torch.amp.GradScaler(init_scale=2.0**40, backoff_factor=2.0**-15)
+            self.scaler = torch.amp.GradScaler(
+                self.kind, init_scale=2.0**40, backoff_factor=2.0**-15
+            )
         super().on_rank(world, model, batch)
 
     def loss(self, model, x, y):

@@ -24,7 +24,7 @@ same_bits = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
 def same_state(ours, plain):
     ours, plain = ours.state_dict(), plain.state_dict()
     assert ours["param_groups"] == plain["param_groups"]
-    same_bits(ours["state"], plain["state"], check_stride=True)
+    same_bits(ours["state"], plain["state"], check_stride=True, check_device=False)
 
 
 def state_size(optimizer):
