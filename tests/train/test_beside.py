@@ -85,6 +85,30 @@ def test_even_batches_train_as_in_one_process_and_uneven_ones_raise_on_every_ran
         assert all("the same number of items" in error for error in divided)
 
 
+@pytest.mark.parametrize("micro_batch_size", [None, 3])
+def test_beside_ddp_a_weight_gives_the_sum_over_the_batch_and_a_count_is_refused(micro_batch_size):
+    model, rows = problem()
+    (loss_of(model, rows[:11]) * 11 / 7).backward()
+
+    def main():
+        world = abreast.init()
+        model, rows = problem()
+        model = wrap(model, "DDP")
+        (batch,) = world.loader(rows[:11], 11, micro_batch_size=micro_batch_size)
+        for piece in batch:
+            world.backward(loss_of(model, piece) * len(piece), weight=1 / 7)
+        with pytest.raises(abreast.ConfigError, match="no model is replicated"):
+            world.backward(loss_of(model.module, rows), count=13)
+        with pytest.raises(abreast.ConfigError, match="no model is replicated"):
+            for piece in batch:
+                world.backward(loss_of(model.module, piece), count=len(piece))
+        return [p.grad for p in model.parameters()]
+
+    for gradients in launch(main, n=2):
+        expected = [p.grad for p in model.parameters()]
+        torch.testing.assert_close(gradients, expected, rtol=0, atol=1e-12)
+
+
 def test_an_uneven_batch_is_refused_only_while_a_model_would_wait():
     def main():
         world = abreast.init()

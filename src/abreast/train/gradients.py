@@ -38,9 +38,9 @@ class Gradients:
         self._bitwise = bitwise
         parameters.on_gradient = self.flat.hear
         events.loop_began.listen(self._begin)
-        events.piece_began.listen(lambda loop: self._current.begin_piece())
-        events.piece_ended.listen(lambda loop: self._current.end_piece())
-        events.loop_closing.listen(lambda loop: self._current.close())
+        events.piece_began.listen(self._begin_piece)
+        events.piece_ended.listen(self._end_piece)
+        events.loop_closing.listen(self._close)
         events.loop_ended.listen(self._end)
         events.loop_left.listen(self._leave)
 
@@ -51,44 +51,59 @@ class Gradients:
         scope = self._channel.scope
         if isinstance(weight, Tensor):
             weight = weight.item() if weight.is_cpu else weight.detach().reshape(())
-        if self._looped is not None:
-            gradient: LoopGradient | FlatGradient = self._looped
-        elif scope.alone or scope.taking_turns:
+        looped = self._looped
+        if looped is None and (scope.alone or scope.taking_turns):
             if count is None or as_count(count):
                 run_backward(loss, 1 if weight is None else weight, **options)
             return
+        scope.settle()
+        if self._parameters.is_empty():  # So the gradient is for DDP or FSDP to average.
+            if count is not None:
+                raise scope.refuse(
+                    f"world.backward at {call_site()} cannot weight by `count=`, since no model is "
+                    "replicated. DDP and FSDP only take a plain mean over ranks. Use:\n\n"
+                    "    model = world.replicate(Net())"
+                )
+            run_backward(loss, 1 if weight is None else weight * self._channel.size, **options)
+        elif count is None:
+            (looped or self.flat).backward(loss, weight, options)
+        elif looped is not None and looped.can_leave_unread(loss, count):
+            looped.backward_unread(loss, count, options)
         else:
-            scope.settle()
-            gradient = self.flat
-        if self._looped is not None and self._looped.can_leave_unread(loss, count):
-            self._looped.backward_unread(loss, count, options)
-        elif count is not None:
-            gradient.backward_counted(loss, as_count(count), options)
-        else:
-            gradient.backward(loss, weight, options)
-
-    @property
-    def _current(self) -> LoopGradient:
-        assert self._looped is not None
-        return self._looped
+            (looped or self.flat).backward_counted(loss, as_count(count), options)
 
     def _route(self, looped: LoopGradient | None) -> None:
         self._looped, self._parameters.on_gradient = looped, (looped or self.flat).hear
+        self._channel.scope.unit, self._channel.scope.crossed = 1.0, False
 
     def _begin(self, loop: Loop) -> None:
         self.flat.flush()
-        overlap = None if self._channel.scope.alone else self._overlap
-        parts = self._parameters, self._exchange, overlap, self._health
-        self._route(LoopGradient(self._channel, loop, *parts, self._bitwise))
+        if not self._parameters.is_empty():
+            overlap = None if self._channel.scope.alone else self._overlap
+            parts = self._parameters, self._exchange, overlap, self._health
+            self._route(LoopGradient(self._channel, loop, *parts, self._bitwise))
+
+    def _begin_piece(self, loop: Loop) -> None:
+        if self._looped is not None:
+            self._looped.begin_piece()
+
+    def _end_piece(self, loop: Loop) -> None:
+        if self._looped is not None:
+            self._looped.end_piece()
+
+    def _close(self, loop: Loop) -> None:
+        if self._looped is not None:
+            self._looped.close()
 
     def _end(self, loop: Loop, notes: Notes) -> None:
-        self._current.combine(notes)
+        if self._looped is not None:
+            self._looped.combine(notes)
         self._route(None)
 
     def _leave(self, loop: Loop) -> None:
         if self._looped is not None:
             self._looped.give_up()
-            self._route(None)
+        self._route(None)
 
 
 def _check(loss: Any, count: Any, weight: Any) -> None:

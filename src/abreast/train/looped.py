@@ -141,7 +141,6 @@ class LoopGradient:
         self._tree.push(Span(piece.number, 1), part)
 
     def close(self) -> None:
-        self._channel.scope.unit, self._channel.scope.crossed = 1.0, False
         subtrees = self._tree.subtrees if self._tree else []
         last = self._accumulation.take()
         self._parts = [part for _, part in subtrees] if self._tree else [last]
@@ -182,7 +181,6 @@ class LoopGradient:
         accumulation.finish(result)
 
     def give_up(self) -> None:
-        self._channel.scope.unit, self._channel.scope.crossed = 1.0, False
         self._accumulation.finish({})
         self._exchange.forget()
         if self._overlap is not None:

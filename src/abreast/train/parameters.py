@@ -26,6 +26,7 @@ class Parameters:
         self._references: dict[int, weakref.ref[Tensor]] = {}
         self._numbers: dict[int, int] = {}
         self._shared, self._private = count(), count(-1, -1)
+        self._any_shared = False
         self.names: dict[int, str] = {}
         self.wires: dict[int, torch.dtype] = {}
         """The `reduce_dtype` of those that have one."""
@@ -38,6 +39,7 @@ class Parameters:
         if known is not None and (private or known >= 0):
             return
         number = next(self._private if private else self._shared)
+        self._any_shared |= not private
         self._references.pop(number if known is None else known, None)
         self.names[number], self._numbers[id(parameter)] = name, number
         self._references[number] = weakref.ref(parameter, partial(self._drop, id(parameter)))
@@ -50,6 +52,10 @@ class Parameters:
 
     def set_wire(self, parameter: Tensor, dtype: torch.dtype) -> None:
         self.wires[self._numbers[id(parameter)]] = dtype
+
+    def is_empty(self) -> bool:
+        """Say whether none was ever added. Unlike `alive`, that is the same on all ranks."""
+        return not (self.names if self._scope.alone else self._any_shared)
 
     def __contains__(self, parameter: Tensor) -> bool:
         return self._numbers.get(id(parameter), -1) >= 0
