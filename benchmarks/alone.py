@@ -18,7 +18,7 @@ def measure(name: str, rounds: int) -> list[str]:
 
 
 def main() -> None:
-    options = command_line(__doc__, WORKS, rounds=21)
+    options = command_line(__doc__, WORKS, rounds=61)
     header = ["Model", "Plain loop", "abreast", "Ratio", "Goal", "To a plain loop with our heap"]
     table(header, (measure(name, options.rounds) for name in options.cases))
 

@@ -86,7 +86,7 @@ def measure(name: str, rounds: int) -> list[str]:
 
 
 def main() -> None:
-    options = command_line(__doc__, CASES, rounds=9)
+    options = command_line(__doc__, CASES, rounds=25)
     header = ["A sample", f"DataLoader, batch of {BATCH_SIZE}", "abreast", "Speed-up", "Goal"]
     table(header, (measure(name, options.rounds) for name in options.cases))
 

@@ -26,7 +26,7 @@ def measure(name: str, rounds: int) -> list[str]:
 
 
 def main() -> None:
-    options = command_line(__doc__, WORKS, rounds=9)
+    options = command_line(__doc__, WORKS, rounds=51)
     header = ["Model", "Sharded", "DDP with ZeRO", "Speed-up", "Goal", "Plain", "Speed-up", "Goal"]
     header.append("Peak memory of each")
     table(header, (measure(name, options.rounds) for name in options.cases))
