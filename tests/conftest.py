@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import tempfile
 import time
 from contextlib import suppress
@@ -29,7 +30,12 @@ settings.load_profile("seeded")
 MARK = "ABREAST_TEST_RUN"
 os.environ[MARK] = secrets.token_hex(8)
 
-# Those processes get a temporary folder of their own, to show what they leave in it.
+# They would also inherit what `nohup` or `&` makes us ignore. A handler is not passed on.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
+
+# They get a temporary folder of their own, to show what they leave in it.
 compiled = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", compiled)
 TEMPORARY = os.environ["TMPDIR"] = tempfile.mkdtemp(prefix="abreast-")

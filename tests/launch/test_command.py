@@ -269,3 +269,18 @@ def test_ctrl_z_suspends_the_ranks_too(tmp_path):
         await_status(psutil.STATUS_SLEEPING)
         job.process.send_signal(signal.SIGHUP)
         assert job.end() == 128 + signal.SIGHUP
+
+
+def test_under_nohup_a_run_outlives_its_terminal(tmp_path):
+    source = f"""
+        import os, time
+        print("ready")
+        while not os.path.exists({str(tmp_path / "go")!r}):
+            time.sleep(0.02)
+        time.sleep(0.3)
+    """
+    with Job(["nohup", *RUN, "-n", 1, script(tmp_path, source)]) as job:
+        job.wait_for("ready")
+        job.process.send_signal(signal.SIGHUP)
+        (tmp_path / "go").touch()
+        assert job.end() == 0
