@@ -81,7 +81,9 @@ def is_in_use(trace):
 
 def traces():
     sockets = {c.laddr for c in psutil.Process().net_connections("inet")}
-    segments = {f"/dev/shm/{name}" for name in os.listdir("/dev/shm")}
+    # The OpenMP of conda's torch registers there, and only a clean exit removes that.
+    shared = [name for name in os.listdir("/dev/shm") if not name.startswith("__KMP_REGISTERED")]
+    segments = {f"/dev/shm/{name}" for name in shared}
     names = [name for name in os.listdir(TEMPORARY) if not is_someone_elses(name)]
     return marked_processes() | sockets | segments | {f"{TEMPORARY}/{name}" for name in names}
 
