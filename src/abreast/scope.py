@@ -65,6 +65,9 @@ class Scope:
         """In `main_first`, where the other ranks are not."""
         self.batches = 0
         """The batches that all loaders have done together."""
+        self.gradients = 0
+        """The gradients made so far, in loops and outside them. It is the same on all ranks."""
+        self.optimizer_steps = 0
         self.unit = 1.0
         """What one unit of this rank's backward pass is worth in the whole gradient."""
         self.crossed = False
@@ -100,11 +103,13 @@ class Scope:
     @contextmanager
     def by_itself(self, rows: int | None = None, *, on_main: bool = False) -> Iterator[None]:
         """Act as a world of one for the length of the block."""
-        before = self.alone, self.on_main, self.rows, self.batches
+        before = self.alone, self.on_main, self.rows
+        counts = self.batches, self.gradients, self.optimizer_steps
         self.alone, self.on_main, self.rows = True, self.on_main or on_main, rows
         try:
             yield
             self.settle()
         finally:
             self.unfinished = None
-            self.alone, self.on_main, self.rows, self.batches = before
+            self.alone, self.on_main, self.rows = before
+            self.batches, self.gradients, self.optimizer_steps = counts

@@ -46,7 +46,7 @@ class World:
         self._seed, self._bitwise = seed, bitwise
         self._replicas = Replicas(self._channel, events, bitwise)
         self._mapper = Mapper(self._channel, connection.store)
-        self._keeper = Keeper(self._channel, events)
+        self._keeper = Keeper(self._channel, events, seed)
 
     def __repr__(self) -> str:
         return f"<World: rank {self.rank} of {self.size}, {self.device}, {self.transport}>"

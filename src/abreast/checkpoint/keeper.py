@@ -42,8 +42,8 @@ class _News(NamedTuple):
 class Keeper:
     """It does nothing, and listens to nothing, until there is a checkpointer."""
 
-    def __init__(self, channel: Channel, events: Events) -> None:
-        self.channel, self._events = channel, events
+    def __init__(self, channel: Channel, events: Events, seed: int) -> None:
+        self.channel, self._events, self.seed = channel, events, seed
         self._writers: dict[Path, Writer] = {}
         self._on_duty: list[Checkpointer] = []
         self._preemption: Preemption | None = None

@@ -151,6 +151,7 @@ class Batch:
             if not notes.about("left"):
                 self._events.loop_ended.emit(loop, notes)
                 self._loops += 1
+                self._channel.scope.gradients += any(notes.about("effect").values())
                 self._on_done()
                 self._events.loop_done.emit(loop)
                 return

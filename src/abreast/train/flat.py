@@ -134,6 +134,7 @@ class FlatGradient:
     def _average(self) -> None:
         channel, counted, tally, touched = self._channel, self._counted, self._tally, self._touched
         self._reset()
+        channel.scope.gradients += 1
         if channel.size == 1 and counted is None:
             return
         channel.enter(_END.name)

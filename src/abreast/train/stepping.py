@@ -63,6 +63,7 @@ class StepGuard:
 
     def _before_step(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
         self._scope.require_no_loop("optimizer.step()")
+        self._scope.optimizer_steps += 1
         if self._scope.alone:
             return
         parameters = _parameters_of(optimizer)
