@@ -23,6 +23,7 @@ from abreast.data.divided import DividedSource
 from abreast.data.loader import Loader
 from abreast.data.mapping import Mapper
 from abreast.data.meter import Meter
+from abreast.data.seeding import Seeds
 from abreast.events import Events
 from abreast.train.replicas import Replicas
 from abreast.uncompiled import uncompiled
@@ -45,7 +46,8 @@ class World:
         self._connection, self._channel, self._events = connection, connection.channel, events
         self._seed, self._bitwise = seed, bitwise
         self._replicas = Replicas(self._channel, events, bitwise)
-        self._mapper = Mapper(self._channel, connection.store)
+        self._seeds = Seeds(self._channel.scope)
+        self._mapper = Mapper(self._channel, connection.store, self._seeds)
         self._keeper = Keeper(self._channel, events, seed)
 
     def __repr__(self) -> str:
@@ -185,6 +187,7 @@ class World:
         batch_sampler: Iterable[Iterable[Any]] | None = None,
         seed: int | None = None,
         progress: bool | None = None,
+        trust_state_dict: bool = False,
         **dataloader_options: Any,
     ) -> Loader:
         """Return a loader whose batches are those of one process. Nothing is padded or repeated.
@@ -198,8 +201,10 @@ class World:
             drop_last: Leave out a last batch that is short.
             steps: Run on across epochs until `loader.step` is this.
             sampler: The order of all ranks together, as is `batch_sampler`.
-            seed: By default, the World's.
+            seed: Fixes order and random numbers. By default it is drawn from torch's generator.
             progress: False for no bar or lines. True adds a first and a last line to a log.
+            trust_state_dict: Resume a stream from its own `state_dict`, rather than read again
+                what was done. It is quicker, and exact only if that state is whole.
             dataloader_options: Those of torch's `DataLoader`. `num_workers` is per process, and
                 `collate_fn` sees one piece.
         """
@@ -212,14 +217,15 @@ class World:
             batch_sampler=batch_sampler,
             options=dataloader_options,
             device=self.device,
+            trust_state_dict=trust_state_dict,
         )
         self._events.workers_wanted.emit(dataloader_options.get("num_workers", 0))
-        own_seed = optional_number("seed", seed, least=0)
         return Loader(
             self._channel,
             self._events,
             source,
-            seed=self._seed if own_seed is None else own_seed,
+            self._seeds,
+            seed=optional_number("seed", seed, least=0),
             micro_batch_size=optional_number("micro_batch_size", micro_batch_size, least=1),
             steps=optional_number("steps", steps, least=0),
             progress=progress,
@@ -231,15 +237,19 @@ class World:
         *,
         accumulate: int = 1,
         size: Callable[[Any], int] | None = None,
+        seed: int | None = None,
+        trust_state_dict: bool = False,
     ) -> Loader:
         """Return a loader over what is already divided by rank, such as your own `DataLoader`.
 
         Each item is one piece of `size(item)` samples, by default its first tensor's length. A
         batch takes up to `accumulate` items from each rank. Ranks may run dry at different times.
+        `seed` and `trust_state_dict` are as for `loader`.
         """
-        source = DividedSource(self._channel, iterable, accumulate, size)
+        source = DividedSource(self._channel, iterable, accumulate, size, trust_state_dict)
         self._events.workers_wanted.emit(getattr(iterable, "num_workers", 0))
-        return Loader(self._channel, self._events, source, seed=self._seed)
+        seed = optional_number("seed", seed, least=0)
+        return Loader(self._channel, self._events, source, self._seeds, seed=seed)
 
     # Models
 
@@ -306,19 +316,26 @@ class World:
         *,
         dst: int | None = None,
         pad: float | None = None,
+        seed: int | None = None,
     ) -> Any:
         """Apply `fn` to each item once, on some rank, as in a world of one.
 
         For a loader, return `fn(piece)` under `no_grad`, joined as by `concat` in the loader's
         order. For any other sequence, return the list of `fn(item)`. Off `dst`, return None.
+        Each call draws other random numbers, unless it is given a `seed`.
         """
-        return self._mapper.map(fn, items, self._seed, dst, pad)
+        return self._mapper.map(fn, items, seed, dst, pad)
 
     def imap(
-        self, fn: Callable[[Any], Any], items: Any, *, dst: int | None = None
+        self,
+        fn: Callable[[Any], Any],
+        items: Any,
+        *,
+        dst: int | None = None,
+        seed: int | None = None,
     ) -> Iterator[Any]:
         """Yield each result of `fn` in order, in bounded memory. Every rank must iterate."""
-        return self._mapper.imap(fn, items, self._seed, dst)
+        return self._mapper.imap(fn, items, seed, dst)
 
     def meter(self) -> Meter:
         """Return a new meter, for means of metrics over steps and ranks."""

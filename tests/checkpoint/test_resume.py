@@ -124,7 +124,7 @@ class Bookmarked(torch.utils.data.IterableDataset):
 def test_a_stream_skips_ahead_or_uses_its_own_state(tmp_path, kind, made):
     def run():
         world, stream, seen = abreast.init(seed=0), kind(), []
-        loader = world.loader(stream, 4)
+        loader = world.loader(stream, 4, trust_state_dict=kind is Bookmarked)
         world.checkpointer(tmp_path, {"train": loader}, every=3).restore()
         for batch in loader:
             for piece in batch:
@@ -270,17 +270,13 @@ def test_a_second_loader_keeps_its_place_only_if_the_run_broke_off_in_it(tmp_pat
     assert launch(run, n=1) == [[(1, 0), (1, 2)]]
 
 
-def test_a_generator_that_cannot_be_put_back_is_told_of():
+def test_a_sampler_that_has_gained_a_generator_is_refused():
     def run():
-        world, data = abreast.init(), torch.utils.data
-        sampler = data.RandomSampler(range(4), generator=torch.Generator())
+        world = abreast.init()
+        sampler = torch.utils.data.RandomSampler(range(4), generator=torch.Generator())
         without = world.loader(range(4), 2, sampler=range(4)).state_dict()
-        with pytest.raises(abreast.ConfigError, match="saved without a `generator=`"):
+        with pytest.raises(abreast.ConfigError, match="another number of random generators"):
             world.loader(range(4), 2, sampler=sampler).load_state_dict(without)
-        loader = world.batches(data.DataLoader(range(4), 2, sampler=sampler))
-        loader.load_state_dict(loader.state_dict() | {"epoch": 1, "position": 1})
-        with pytest.warns(abreast.AbreastWarning, match="repeats some samples"):
-            list(loader)
 
     launch(run, n=1)
 

@@ -77,7 +77,7 @@ class Noisy:
 
 def augmented(options):
     world = abreast.init(seed=3)
-    loader = world.loader(Noisy(), 4, shuffle=True, **options)
+    loader = world.loader(Noisy(), 4, shuffle=True, seed=3, **options)
     rows = [(batch.indices, [x.tolist() for x in batch]) for _ in range(2) for batch in loader]
     steps = zip(*world.gather([own for _, own in rows]), strict=True)
     return [tuple(row) for step in steps for own in step for piece in own for row in piece], draws()
@@ -141,7 +141,7 @@ def test_a_dataset_is_read_in_bulk_until_that_draws_and_gives_the_same_samples()
 def test_collate_and_the_loop_draw_by_piece_and_leave_the_common_state():
     def main():
         world = abreast.init(seed=0)
-        loader = world.loader(range(6), 3, micro_batch_size=1, collate_fn=lambda _: draws())
+        loader = world.loader(range(6), 3, micro_batch_size=1, collate_fn=lambda _: draws(), seed=0)
         seen, coins = [], []
         for batch in loader:
             for _ in range(2):
@@ -201,7 +201,7 @@ def test_tensor_datasets_give_what_the_default_collate_gives():
 def test_epoch_and_step_follow_the_iterations(n):
     def main():
         world = abreast.init(seed=0)
-        loader, twin = (world.loader(range(10), 4, shuffle=True) for _ in range(2))
+        loader, twin = (world.loader(range(10), 4, shuffle=True, seed=0) for _ in range(2))
         epochs = [order_of(twin) for _ in range(3)]
 
         def place():
@@ -225,7 +225,7 @@ def test_epoch_and_step_follow_the_iterations(n):
         loader.set_epoch(0)
         assert order_of(loader) == epochs[0]
 
-        loader = world.loader(range(10), 4, shuffle=True, steps=7)
+        loader = world.loader(range(10), 4, shuffle=True, steps=7, seed=0)
         assert order_of(loader) == epochs[0] + epochs[1] + epochs[2][:4] and place() == (2, 7)
         assert order_of(loader) == [] and place() == (2, 7)
         loader = world.loader(range(10), 4, steps=3)

@@ -226,7 +226,7 @@ class Checkpointer:
 
     def _state_of(self, thing: Any) -> Any:
         if isinstance(thing, Loader) and self.loader is not None:
-            return thing._state_beside(self.loader)
+            return thing.state_beside(self.loader)
         return entries.state_of(thing)
 
     def _step(self) -> int:

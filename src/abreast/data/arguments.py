@@ -38,6 +38,7 @@ def make_source(
     batch_sampler: Iterable[Iterable[Any]] | None,
     options: dict[str, Any],
     device: torch.device,
+    trust_state_dict: bool,
 ) -> Source:
     def refuse(problem: str) -> ConfigError:
         return ConfigError(f"world.loader at {call_site()} {problem}")
@@ -71,7 +72,10 @@ def make_source(
             collate=collate,
             options=options,
             device=device,
+            trust_state_dict=trust_state_dict,
         )
+    if trust_state_dict:
+        raise refuse("takes trust_state_dict= only for an IterableDataset: others need no replay.")
     if not hasattr(dataset, "__getitem__") or (length_of(dataset) is None and not is_sampled):
         raise refuse(
             f"cannot read a {type(dataset).__name__}. It takes something with `__len__` and "

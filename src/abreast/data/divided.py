@@ -6,25 +6,18 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
-from abreast.data.generators import own_generators
 from abreast.data.source import Dealer, Dealt, Place, forward_epoch
-from abreast.data.stream import Stream
-from abreast.errors import ConfigError, warn, whole_number
+from abreast.data.stream import Stream, check_trust
+from abreast.errors import ConfigError, whole_number
 from abreast.nested import flatten
 from abreast.order.seeds import Purpose, derive
 from abreast.scope import Piece
 
 _NEXT = Call("`for batch in world.batches(...)`")
-_OWN_GENERATOR = (
-    "world.batches resumes in mid-epoch, but the `generator=` of your loader or sampler starts "
-    "afresh, so this epoch repeats some samples and misses others. Leave it out: abreast seeds "
-    "the global one for each rank and epoch."
-)
 
 
 def _first_length(item: Any) -> int:
@@ -42,7 +35,6 @@ class DividedSource:
 
     batch_size: int | None = None
     may_differ = reads_ahead = False
-    generators: Sequence[torch.Generator] = ()
 
     def __init__(
         self,
@@ -50,16 +42,25 @@ class DividedSource:
         iterable: Iterable[Any],
         accumulate: int,
         size: Callable[[Any], int] | None,
+        trust_state_dict: bool,
     ) -> None:
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise ConfigError(f"world.batches takes an iterable, not a {type(iterable).__name__}.")
         self._channel, self._iterable, self._size = channel, iterable, size or _first_length
         self._accumulate = whole_number("accumulate", accumulate, least=1)
-        self._epoch, self._orderers = 0, (iterable, getattr(iterable, "sampler", None))
+        self._is_trusted = check_trust(iterable, trust_state_dict)
+        self._epoch, self._told = 0, (iterable, getattr(iterable, "sampler", None))
+        self.orderers: Sequence[Any] = (*self._told, getattr(iterable, "batch_sampler", None))
         self.dataset = getattr(iterable, "dataset", iterable)
 
     def identity(self) -> dict[str, Any]:
         return {"order": "divided", "ranks": self._channel.size, "accumulate": self._accumulate}
+
+    def own_batch_size(self) -> int | None:
+        """Return that of the user's loader on this rank, if it says."""
+        owners = self._iterable, getattr(self._iterable, "batch_sampler", None)
+        sizes = (getattr(owner, "batch_size", None) for owner in owners)
+        return next((size for size in sizes if type(size) is int), None)
 
     def count_batches(self) -> int | None:
         return None
@@ -70,26 +71,33 @@ class DividedSource:
     def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
         self._forward_epoch(place.epoch)
         rank, position = dealer.rank, place.position
-        must_replay = position and place.epoch and not place.bookmark
-        if must_replay and rank == 0 and own_generators(*self._orderers):
-            warn(_OWN_GENERATOR)
+        skipped: list[int] = []
         stream = Stream(
             self._iterable,
             derive(place.key(Purpose.SOURCE), rank),
             position * self._accumulate,
             place.bookmark and place.bookmark[rank],
             self._channel.device,
+            lambda item: skipped.append(self._size(item)),
         )
+        samples = place.samples or 0
+        if position and not place.bookmark:
+            samples = self._check_replay(place, sum(skipped))
         while True:
             taken = stream.take(self._accumulate)
             sized = [(x, whole_number("size(item)", self._size(x), least=0)) for x in taken]
             items = [(item, size) for item, size in sized if size]
-            report = bool(taken), [size for _, size in items], stream.bookmark()
+            report = (
+                bool(taken),
+                [size for _, size in items],
+                stream.bookmark() if self._is_trusted else None,
+            )
             reports = self._channel.survey(_NEXT, report).by_rank().values()
             alive, sizes, bookmarks = zip(*reports, strict=True)
             if not any(alive):
                 return
             position += 1
+            samples += sum(map(sum, sizes))
             passes = max(map(len, sizes))
             pieces = []
             for number, (item, size) in enumerate(items):
@@ -106,11 +114,24 @@ class DividedSource:
                     position,
                     bookmark=list(bookmarks) if any(b is not None for b in bookmarks) else None,
                     leader=[len(theirs) for theirs in sizes].index(passes),
+                    samples=samples,
                 )
+
+    def _check_replay(self, place: Place, own: int) -> int:
+        """Return how many samples all ranks have skipped, if those are the ones that were done."""
+        skipped = round(self._channel.survey(_NEXT, amount=own).total)
+        if place.samples not in (None, skipped):
+            raise ConfigError(
+                f"world.batches was saved after {place.position} batches that held "
+                f"{place.samples} samples, but now they hold {skipped}, so going on would skip or "
+                "repeat some. Give your loader the batch size and the data that it had, or leave "
+                "it out of the state to start its epoch afresh."
+            )
+        return skipped
 
     def _forward_epoch(self, epoch: int) -> None:
         """Tell a `DistributedSampler` and its like of the epoch, unless the user does."""
-        for thing in self._orderers:
+        for thing in self._told:
             if getattr(thing, "epoch", self._epoch) == self._epoch:
                 forward_epoch(epoch, thing)
         self._epoch = epoch

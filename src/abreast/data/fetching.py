@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from abreast.data.generators import OwnGenerators, among, reachable
 from abreast.data.source import forward_epoch
 from abreast.order.seeds import derive, derive_each
 from abreast.randomness import Snapshot, seed_all
@@ -36,6 +38,15 @@ class Fetcher:
         self._in_bulk = _reads_in_bulk(dataset)
         self.epoch: int | None = None
 
+    @cached_property
+    def _own(self) -> OwnGenerators:
+        """Found where the samples are loaded, since `worker_init_fn` may make them."""
+        return OwnGenerators(among(reachable(self._dataset, self._collate)))
+
+    def _seed(self, seed: int) -> None:
+        seed_all(seed, self._device)
+        self._own.seed(seed)
+
     def __getitem__(self, order: Order | None) -> Any:
         if order is None:
             return None
@@ -46,25 +57,26 @@ class Fetcher:
             piece = _rows_at_once(self._dataset, order.indices)
             if piece is not None:
                 return piece
-        with Snapshot(self._device):
+        with Snapshot(self._device), self._own:
             samples = self._together(order) if self._in_bulk else self._one_by_one(order)
-            seed_all(derive(order.collate_key, order.position), self._device)
+            self._seed(derive(order.collate_key, order.position))
             return self._collate(samples)
 
     def _together(self, order: Order) -> Any:
         """Numbers that are drawn for many samples at once would depend on the cut, so look."""
-        seed_all(derive(order.sample_key, order.position), self._device)
-        before = Snapshot(self._device)
+        self._seed(derive(order.sample_key, order.position))
+        before, own = Snapshot(self._device), self._own.states()
         samples = self._dataset.__getitems__(list(order.indices))
-        self._in_bulk = before.is_current()
+        self._in_bulk = before.is_current() and own == self._own.states()
         return samples if self._in_bulk else self._one_by_one(order)
 
     def _one_by_one(self, order: Order) -> list[Any]:
-        dataset, device, samples = self._dataset, self._device, []
+        dataset, samples = self._dataset, []
         positions = np.arange(len(order.indices), dtype=np.uint64) + np.uint64(order.position)
         seeds = derive_each(derive(order.sample_key), positions).tolist()
+        seed_for = self._seed if self._own else partial(seed_all, device=self._device)
         for seed, index in zip(seeds, order.indices, strict=True):
-            seed_all(seed, device)
+            seed_for(seed)
             samples.append(dataset[index])
         return samples
 

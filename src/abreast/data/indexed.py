@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from abreast.data.fetching import Fetcher, Order
-from abreast.data.generators import own_generators
 from abreast.data.source import Dealer, Dealt, Place, batches_in, forward_epoch, length_of
 from abreast.data.workers import Workers, loading_device
 from abreast.order.permutation import shuffled
@@ -41,8 +40,8 @@ class IndexedSource:
         self.dataset, self.batch_size, self._device = dataset, batch_size, device
         self._shuffle, self._drop_last = shuffle, drop_last
         self._sampler, self._batch_sampler = sampler, batch_sampler
-        self._samplers = sampler, batch_sampler, getattr(batch_sampler, "sampler", None)
-        self.generators: Sequence[torch.Generator] = own_generators(*self._samplers)
+        samplers = sampler, batch_sampler, getattr(batch_sampler, "sampler", None)
+        self.orderers: Sequence[Any] = [thing for thing in samplers if thing is not None]
         self.may_differ = sampler is not None or batch_sampler is not None
         self._fetcher = Fetcher(dataset, collate, loading_device(device, options))
         self._workers = Workers(self._fetcher, dataset, options)
@@ -69,7 +68,7 @@ class IndexedSource:
     def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
         with Snapshot(self._device):
             seed_all(place.key(Purpose.SAMPLER), self._device)
-            forward_epoch(place.epoch, self.dataset, *self._samplers)
+            forward_epoch(place.epoch, self.dataset, *self.orderers)
         self._fetcher.epoch = place.epoch
         # The workers run ahead through one copy of the plan, and we follow through the other.
         ahead, plan = tee(

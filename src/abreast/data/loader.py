@@ -1,24 +1,33 @@
-"""The loader: hands out a source's batches, and keeps its place among them."""
+"""The loader: hands out a source's batches, epoch after epoch."""
 
 from __future__ import annotations
 
-import copy
+import inspect
+import sys
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
+from abreast.data import state as saved_state
 from abreast.data.batch import Batch
-from abreast.data.generators import Generators
+from abreast.data.carried import Carried
+from abreast.data.divided import DividedSource
 from abreast.data.progress import Progress
+from abreast.data.seeding import Draw, Seeds, is_seeded_since, upcoming
 from abreast.data.source import Dealer, Dealt, Place, Source
+from abreast.data.tracker import Beginning, Cursor, Pass, Tracker
 from abreast.data.transfer import on_device
 from abreast.errors import ConfigError, warn, whole_number
 from abreast.events import Events
 from abreast.order.plan import count_passes
+from abreast.order.seeds import Purpose, derive
 
+_STATE = Call("saving world.batches")
 _NAME = "`for batch in loader`"
 _SAME_LOADER = "Every rank must build the same loader over the whole dataset; abreast divides it."
 _SAME_ORDER = """\
@@ -35,14 +44,13 @@ def same_order(name: str, digest: int | None) -> Call:
     )
 
 
-class _Cursor(NamedTuple):
-    place: Place
-    step: int
-    is_spent: bool = False
-    """Whether an iteration was given up here, so that the next one starts the next epoch."""
+class _Choice(NamedTuple):
+    """What a rank would have the next pass be. Rank 0's counts."""
 
-    def next_epoch(self) -> _Cursor:
-        return _Cursor(Place(self.place.seed, self.place.epoch + 1), self.step)
+    is_a_look: bool
+    variant: int
+    draw: Draw | None
+    """A new seed, unless the loader keeps the one that it has."""
 
 
 class Loader:
@@ -53,20 +61,23 @@ class Loader:
         channel: Channel,
         events: Events,
         source: Source,
+        seeds: Seeds,
         *,
-        seed: int,
+        seed: int | None,
         micro_batch_size: int | None = None,
         steps: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self._channel, self._events, self._source = channel, events, source
+        self._channel, self._events, self._source, self._seeds = channel, events, source, seeds
         self._micro_batch_size, self._steps = micro_batch_size, steps
         self._progress = Progress(channel, progress)
-        self._cursor = _Cursor(Place(seed, 0), 0)
-        self._generators = Generators(source.generators)
-        self._loads = self._iterations = 0
-        self._ended_at = 0
-        """How many batches all loaders had done when this one's last iteration ended."""
+        self._draws = seed is None
+        self.tracker = Tracker(channel.scope, Cursor(Place(seed or 0, 0), 0), steps is not None)
+        self.samplers = [thing for thing in source.orderers if thing is not None]
+        self._carried = Carried(*source.orderers)
+        self._undone: tuple[Pass, dict[str, Any]] | None = None
+        """The last pass if it seemed a look, and what it had made of the samplers."""
+        self._generator_at_load: Draw | None = None
         self._has_warned = False
 
     @property
@@ -82,12 +93,13 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch under way, or the next once one has run to its end."""
-        return self._cursor.place.epoch
+        self.tracker.has_epochs = True
+        return self.tracker.cursor.place.epoch
 
     @property
     def step(self) -> int:
         """All batches done. One is done when a loop over it ends or the next is asked for."""
-        return self._cursor.step
+        return self.tracker.cursor.step
 
     def __len__(self) -> int:
         length = self._source.count_batches() if self._steps is None else self._steps
@@ -100,159 +112,225 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration run `epoch`. A loaded place in that epoch is kept."""
-        epoch = whole_number("epoch", epoch, least=0)
-        if epoch != self.epoch or self._cursor.is_spent:
-            self._cursor = _Cursor(Place(self._cursor.place.seed, epoch), self.step)
+        epoch, cursor = whole_number("epoch", epoch, least=0), self.tracker.cursor
+        if epoch != self.epoch or cursor.is_spent:
+            self.tracker.move_to(cursor.at_epoch(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the last batch done. It is the same on every rank."""
-        return self._state_at(self._cursor)
+        """Return the place after the last batch done. One that was only fetched ahead is not."""
+        return self._state(None)
+
+    def state_beside(self, first: Loader) -> dict[str, Any]:
+        """Return the state to save in a run whose epochs are those of `first`. A collective."""
+        state = self._state(first.tracker)
+        if isinstance(self._source, DividedSource):
+            for theirs in self._channel.gather(_STATE, state["carried"], dst=0):
+                state["carried"] = state["carried"] | theirs
+        return state
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise a `ConfigError` that names the difference, if `state` does not fit."""
-        if not isinstance(state, Mapping) or not {*Place._fields, "step", "source"} <= set(state):
-            raise ConfigError("this is not the state of an abreast loader.")
-        for name, now in self._source.identity().items():
-            then = state["source"].get(name)
-            if then != now and name != "ranks":
-                what = "dataset length" if name == "length" else name
-                raise ConfigError(f"the loader was saved with {what} {then!r}, but has {now!r}.")
-            if then != now and state["position"]:
-                raise ConfigError(
-                    f"world.batches was saved in mid-epoch with {then} processes, and cannot go "
-                    f"on exactly with {now}, since your own code divides the data. Use {then} "
-                    "again, or leave it out of the state to start its epoch afresh."
-                )
-        if len(state.get("generators", ())) != len(self._generators):
-            then = "without" if self._generators else "with"
-            raise ConfigError(
-                f"the loader was saved {then} a `generator=` in its sampler, and now the order "
-                "would be another. Build the sampler as it was."
-            )
+        saved_state.check(state, self._source, self._carried, self._channel.rank)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved place, with the saved seed, at any batch size."""
         self.check_state_dict(state)
+        rank = self._channel.rank
         then, now = state["source"].get("ranks"), self._source.identity().get("ranks")
-        if then != now and self._channel.rank == 0:
+        if then != now and rank == 0:
             warn(f"world.batches was saved with {then} processes: with {now} it cannot be exact.")
-        place = Place(*(copy.deepcopy(state[name]) for name in Place._fields))
-        self._cursor = _Cursor(place, state["step"])
-        self._generators.load(place.epoch, state.get("generators", ()))
-        self._loads += 1
+        carried = saved_state.carried_of(state, self._carried, rank)
+        cursor = saved_state.cursor_of(state, self._source, carried)
+        self.tracker.load(cursor, dict(state.get("looks", {})), state.get("trains", False))
+        self._draws, self._generator_at_load = state.get("drawn") is not None, upcoming()
+        self._undone = None
+        if cursor.beginning is None:
+            self._carried.put(carried)
+        if cursor.beginning and cursor.beginning.earlier_seeds:
+            self._seeds.repeat(cursor.beginning.earlier_seeds)
 
     def __iter__(self) -> Iterator[Batch]:
         self._channel.enter("for batch in another_loader: ...")
-        before = self._cursor
-        start = self._cursor = before.next_epoch() if before.is_spent else before
-        self._agree(_NAME, start)
         self._warn_of_idle_ranks()
-        self._iterations += 1
+        tracker, carried = self.tracker, self._take_carried()
+        current = self._open()
         try:
-            while self._steps is None or self.step < self._steps:
-                loads = self._loads
-                yield from self._run_epoch()
-                if self._steps is None and loads == self._loads:
+            while self._steps is None or tracker.cursor.step < self._steps:
+                loads = tracker.loads
+                yield from self._run_epoch(current)
+                if self._steps is None and loads == tracker.loads:
                     break
         finally:
-            self._iterations -= 1
-            self._ended_at = self._channel.scope.batches
+            tracker.close(current)
             self._progress.close()
-            if self._cursor is start:  # It was only a peek.
-                self._cursor = before
+            if tracker.cursor is current.before:  # It was only a look.
+                self._undone = None if tracker.is_iterating else (current, self._carried.take())
+                self._carried.put(carried)
         self._events.loader_ran_out.emit(self)
 
-    def _run_epoch(self) -> Iterator[Batch]:
-        channel, source, progress = self._channel, self._source, self._progress
-        first = cursor = self._cursor
-        loads = self._loads
-        dealer = Dealer(channel.rank, channel.size, self._micro_batch_size)
-        if self._steps is None:
-            done = cursor.place.position // (source.batch_size or 1)
-            progress.begin(f"epoch {self.epoch}", done, source.count_batches())
-        else:
-            progress.begin("step", cursor.step, self._steps)
+    def read_for_map(self, name: str, seed: int) -> Generator[Dealt, None, None]:
+        """Yield one whole epoch with undivided passes, and leave the place alone.
 
-        def advance(dealt: Dealt, step: int) -> None:
-            nonlocal cursor
-            if cursor.step == step and loads == self._loads:
-                place = Place(first.place.seed, first.place.epoch, dealt.position, dealt.bookmark)
-                self._cursor = cursor = _Cursor(place, step + 1, is_spent=True)
-                channel.scope.batches += 1
+        `seed` is the call's. The pieces' seeds depend on it, and all else if the loader has none.
+        """
+        channel, tracker = self._channel, self.tracker
+        cursor = tracker.cursor.at_epoch(tracker.cursor.place.epoch)._replace(step=0)
+        seed, place = self._agree(name, cursor, seed), cursor.place
+        if self._draws:
+            place = place._replace(seed=seed, first_epoch=place.epoch)
+        salt = (Purpose.MAP,) if seed == place.seed else (Purpose.MAP, seed)
+        dealer = Dealer(channel.rank, channel.size, self._micro_batch_size, whole=True)
+        progress = self._progress.another()
+        progress.begin("map", 0, self._source.count_batches())
+        with self._aside(seed), closing(progress), closing(self._read(place, dealer)) as batches:
+            for dealt in batches:
+                pieces = [p._replace(seed=derive(p.seed, *salt)) for p in dealt.pieces]
+                yield dealt._replace(pieces=pieces)
                 progress.advance(dealt.size)
 
-        self._generators.begin(cursor.place.epoch)
+    def _open(self) -> Pass:
+        """Agree on where the next pass starts, and with which seed."""
+        tracker, line = self.tracker, _line()
+        start = tracker.cursor.next_epoch() if tracker.cursor.is_spent else tracker.cursor
+        choice: _Choice = self._agree(_NAME, start, self._choose(start, line))
+        if choice.is_a_look:  # It sees a whole epoch, wherever training has come to.
+            start = start.at_epoch(start.place.epoch)
+        if choice.draw is not None:
+            place = start.place._replace(seed=choice.draw.seed, first_epoch=start.place.epoch)
+            start = start._replace(place=place, draw=choice.draw)
+        elif choice.variant:
+            start = start._replace(place=start.place._replace(variant=choice.variant))
+        return tracker.open(line, choice.is_a_look, start)
+
+    def _choose(self, start: Cursor, line: str) -> _Choice:
+        """A loader that trains keeps its seed, so that no look or evaluation changes its epochs.
+
+        A resumed run may make more of those than the unbroken one, or fewer.
+        """
+        trains, looks, has_grad = self.tracker.trains, self.tracker.looks, torch.is_grad_enabled()
+        is_a_look = trains and (line in looks or not has_grad)
+        if self._draws and (is_a_look or start.beginning is None):
+            is_reseeded = (
+                start.draw is not None
+                and is_seeded_since(start.draw)
+                and upcoming() != self._generator_at_load
+            )
+            if start.draw is None or is_reseeded or not (trains or self._steps):
+                return _Choice(is_a_look, 0, Draw(torch.initial_seed(), self._seeds.draw()))
+        times = looks.get(line, 0) + (not has_grad) if is_a_look else 0
+        return _Choice(is_a_look, times and derive([*looks, line].index(line), times), None)
+
+    def _begin_epoch(self, current: Pass) -> Cursor:
+        start = self.tracker.cursor
+        if start.beginning is not None:
+            self._carried.put(start.beginning.carried)
+        else:
+            if start.place.variant:
+                self._carried.seed(start.place.key(Purpose.SAMPLER))
+            earlier = self._seeds.recent() if self.tracker.trains or not start.step else []
+            start = start._replace(beginning=Beginning(self._carried.take(), earlier))
+        if start.beginning and start.beginning.earlier_seeds and not current.is_a_look:
+            self._seeds.repeat(())
+        self.tracker.begin_epoch(current, start)
+        return start
+
+    def _run_epoch(self, current: Pass) -> Iterator[Batch]:
+        channel, source, progress = self._channel, self._source, self._progress
+        tracker = self.tracker
+        first = cursor = self._begin_epoch(current)
+        seed, epoch, position, _, _, *keying = first.place
+        dealer = Dealer(channel.rank, channel.size, self._micro_batch_size)
+        if self._steps is None:
+            done = position // (source.batch_size or 1)
+            progress.begin(f"epoch {epoch}", done, source.count_batches())
+        else:
+            progress.begin("step", cursor.step, self._steps)
+        loads, shown = tracker.loads, cursor.step
+
+        def show(after: Cursor, size: int) -> None:
+            nonlocal shown
+            if after.step > shown:
+                shown = after.step
+                progress.advance(size)
+
+        def on_done(after: Cursor, size: int) -> None:
+            if loads == tracker.loads:
+                tracker.loop_ended(current, after)
+                show(after, size)
+
         self._events.batch_wanted.emit(self)
-        with closing(self._read(cursor.place, dealer)) as batches:
+        with closing(self._read(first.place, dealer)) as batches:
             for dealt in batches:
                 if source.may_differ:
                     channel.survey(same_order(_NAME, dealt.digest))
                 self._events.batch_due.emit(self)
                 step = cursor.step
+                place = Place(seed, epoch, dealt.position, dealt.bookmark, dealt.samples, *keying)
+                cursor = Cursor(place, step + 1, first.draw, first.beginning, True)
                 batch = Batch(
                     channel,
                     self._events,
                     dealt,
                     step=step,
                     micro_batch_size=self._micro_batch_size,
-                    on_done=partial(advance, dealt, step),
+                    on_done=partial(on_done, cursor, dealt.size),
                 )
+                tracker.hand_out(current)
                 self._events.batch_handed.emit(self, batch)
                 yield batch
                 channel.enter("next(loader)")
-                if loads != self._loads:  # Rolled back: go on from the loaded place.
+                if loads != tracker.loads:  # Rolled back: go on from the loaded place.
                     return
-                advance(dealt, step)
+                tracker.leave_behind(current, cursor)
+                show(cursor, dealt.size)
                 if cursor.step == self._steps:
-                    if source.is_through(dealt.position):
-                        self._cursor = cursor.next_epoch()
+                    is_through = source.is_through(dealt.position)
+                    tracker.end_epoch(current, cursor.next_epoch() if is_through else cursor)
                     return
                 self._events.batch_wanted.emit(self)
         if source.may_differ:
             channel.survey(same_order(_NAME, None))
-        if self._steps is not None and cursor is first and not first.place.position:
+        if self._steps is not None and cursor is first and not position:
             raise ConfigError(
-                f"the loader cannot reach steps={self._steps}, because epoch {self.epoch} has no "
+                f"the loader cannot reach steps={self._steps}, because epoch {epoch} has no "
                 "batch. Is the dataset empty or used up, or shorter than a batch with drop_last?"
             )
-        self._cursor = cursor.next_epoch()
+        tracker.end_epoch(current, cursor.next_epoch())
 
-    def sweep(self, name: str) -> Generator[Dealt, None, None]:
-        """For `map`: yield one whole epoch with undivided passes, and leave the place alone."""
-        channel, place = self._channel, self._cursor.place
-        cursor = _Cursor(Place(place.seed, place.epoch), 0)
-        self._agree(name, cursor)
-        dealer = Dealer(channel.rank, channel.size, self._micro_batch_size, whole=True)
-        progress = self._progress.another()
-        progress.begin("map", 0, self._source.count_batches())
-        with closing(progress), closing(self._read(cursor.place, dealer)) as batches:
-            for dealt in batches:
-                yield dealt
-                progress.advance(dealt.size)
+    def _take_carried(self) -> dict[str, Any]:
+        """The batch of `next(iter(loader))` may have been put to use after its pass was undone."""
+        if self._undone is not None and self.tracker.cursor.step > self._undone[0].before.step:
+            self._carried.put(self._undone[1])
+        self._undone = None
+        return self._carried.take()
 
-    def _state_beside(self, first: Loader) -> dict[str, Any]:
-        """Return the state to save in a run whose epochs are those of `first`.
+    @contextmanager
+    def _aside(self, seed: int) -> Iterator[None]:
+        """Keep a `map` from changing what samplers give in training."""
+        if not self.tracker.is_iterating and not self.tracker.trains:
+            yield
+            return
+        carried = self._take_carried()
+        self._carried.seed(seed)
+        try:
+            yield
+        finally:
+            self._carried.put(carried)
 
-        If that went on after this one was left, as `zip` leaves the longer, the rest of this
-        one's epoch is not to come.
-        """
-        ran_out_since = not first._cursor.is_spent and first._ended_at >= self._ended_at
-        is_left = self._cursor.is_spent and not self._iterations
-        is_over = is_left and (first._iterations or ran_out_since)
-        return self._state_at(self._cursor.next_epoch() if is_over else self._cursor)
-
-    def _state_at(self, cursor: _Cursor) -> dict[str, Any]:
-        place = copy.deepcopy(cursor.place._asdict())
-        state = {**place, "step": cursor.step, "source": self._source.identity()}
-        if self._generators:
-            state["generators"] = self._generators.states(cursor.place.epoch)
-        return state
+    def _state(self, first: Tracker | None) -> dict[str, Any]:
+        cursor = self.tracker.to_save(first=first)
+        carried = cursor.beginning.carried if cursor.beginning else self._take_carried()
+        owner = self._channel.rank if isinstance(self._source, DividedSource) else 0
+        return saved_state.make(
+            cursor, self._source, self.tracker, {owner: carried} if carried else {}, self._draws
+        )
 
     def _read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
         source = self._source
         return on_device(source.read(place, dealer), self._channel.device, source.reads_ahead)
 
-    def _agree(self, name: str, cursor: _Cursor) -> None:
+    def _agree(self, name: str, cursor: Cursor, proposal: Any) -> Any:
+        """See that all ranks have the same loader at the same place. Return rank 0's `proposal`."""
         identity = self._source.identity()
         facts = {
             "len(dataset)": identity.pop("length", None),
@@ -261,13 +339,14 @@ class Loader:
             **identity,
             "batches": None if self._source.may_differ else self._source.count_batches(),
             "steps": self._steps,
-            "seed": cursor.place.seed,
+            "seed": None if self._draws else cursor.place.seed,
             "epoch": cursor.place.epoch,
             "position": cursor.place.position,
             "step": cursor.step,
         }
         advice = _SAME_ORDER if identity["order"] == "stream" else _SAME_LOADER
-        self._channel.survey(Call(name, tuple((k, str(v)) for k, v in facts.items()), advice))
+        call = Call(name, tuple((k, str(v)) for k, v in facts.items()), advice)
+        return self._channel.survey(call, proposal).values()[0]
 
     def _warn_of_idle_ranks(self) -> None:
         size, micro, ranks = self._source.batch_size, self._micro_batch_size, self._channel.size
@@ -279,3 +358,14 @@ class Loader:
                 f"a full batch of {size} makes only {pieces} pieces, so {ranks - pieces} of "
                 f"{ranks} ranks stay idle. {fix}, or start fewer processes."
             )
+
+
+def _line() -> str:
+    """Name the place in the script that iterates, behind any generator such as tqdm's."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_globals is globals() or frame.f_code.co_flags & inspect.CO_GENERATOR
+    ):
+        frame = frame.f_back
+    code, mode = frame.f_code, "" if torch.is_grad_enabled() else ":no_grad"
+    return f"{code.co_name}:{frame.f_lineno}:{frame.f_lasti}{mode}"

@@ -19,7 +19,8 @@ from abreast.comm.fingerprint import Call
 from abreast.comm.objects import check_rank
 from abreast.data.loader import Loader, same_order
 from abreast.data.progress import Progress
-from abreast.errors import ConfigError, call_site, group_ranks
+from abreast.data.seeding import Seeds
+from abreast.errors import ConfigError, call_site, group_ranks, whole_number
 from abreast.order.seeds import Purpose, derive
 from abreast.randomness import Snapshot, seed_all
 
@@ -35,11 +36,16 @@ _Numbered = list[tuple[Any, Any]]
 class Mapper:
     """`store` holds the counter from which ranks claim items."""
 
-    def __init__(self, channel: Channel, store: dist.Store | None) -> None:
-        self._channel, self._store = channel, store
+    def __init__(self, channel: Channel, store: dist.Store | None, seeds: Seeds) -> None:
+        self._channel, self._store, self._seeds = channel, store, seeds
 
     def map(
-        self, fn: Callable[[Any], Any], items: Any, seed: int, dst: int | None, pad: float | None
+        self,
+        fn: Callable[[Any], Any],
+        items: Any,
+        seed: int | None,
+        dst: int | None,
+        pad: float | None,
     ) -> Any:
         results = list(self._results("world.map(fn, items)", fn, items, seed, dst, bounded=False))
         if dst is not None and dst != self._channel.rank:
@@ -47,7 +53,7 @@ class Mapper:
         return _join(results, pad) if isinstance(items, Loader) and results else results
 
     def imap(
-        self, fn: Callable[[Any], Any], items: Any, seed: int, dst: int | None
+        self, fn: Callable[[Any], Any], items: Any, seed: int | None, dst: int | None
     ) -> Iterator[Any]:
         return self._results("world.imap(fn, items)", fn, items, seed, dst, bounded=True)
 
@@ -56,7 +62,7 @@ class Mapper:
         name: str,
         fn: Callable[[Any], Any],
         items: Any,
-        seed: int,
+        seed: int | None,
         dst: int | None,
         bounded: bool,
     ) -> Iterator[Any]:
@@ -72,12 +78,13 @@ class Mapper:
                 "`world.loader(dataset, batch_size)`, or a list or the like, in the same order "
                 "on every rank."
             )
+        seed = self._seeds.draw() if seed is None else whole_number("seed", seed, least=0)
         if isinstance(items, Loader):
             window = _BATCHES_AHEAD * channel.size if bounded else sys.maxsize
-            rounds = self._over_loader(name, fn, items, window)
+            rounds = self._over_loader(name, fn, items, window, seed)
         else:
             window = _ITEMS_AHEAD * channel.size if bounded else sys.maxsize
-            rounds = self._over_items(name, fn, items, window, derive(seed, Purpose.MAP))
+            rounds = self._over_items(name, fn, items, window, seed)
         return self._in_order(name, rounds, dst)
 
     def _in_order(
@@ -98,9 +105,9 @@ class Mapper:
         return result
 
     def _over_loader(
-        self, name: str, fn: Callable[[Any], Any], loader: Loader, window: int
+        self, name: str, fn: Callable[[Any], Any], loader: Loader, window: int, seed: int
     ) -> Iterator[tuple[Call, _Numbered]]:
-        with closing(loader.sweep(name)) as batches:
+        with closing(loader.read_for_map(name, seed)) as batches:
             count = window
             while count == window:
                 own, count, digest = [], 0, 0
@@ -108,26 +115,25 @@ class Mapper:
                     digest = derive(digest, dealt.digest or 0)
                     with Snapshot(self._channel.device), torch.no_grad():
                         for piece in dealt.pieces:
-                            seed = derive(piece.seed, Purpose.MAP)
-                            result = self._apply(fn, piece.data, seed, piece.size)
+                            result = self._apply(fn, piece.data, piece.seed, piece.size)
                             own.append(((count, piece.number), result))
                 yield same_order(name, digest), own
 
     def _over_items(
-        self, name: str, fn: Callable[[Any], Any], items: Any, window: int, key: int
+        self, name: str, fn: Callable[[Any], Any], items: Any, window: int, seed: int
     ) -> Iterator[tuple[Call, _Numbered]]:
         channel, done = self._channel, 0
         with closing(Progress(channel, None, "items")) as progress:
             for start, numbers, content in _windows(items, window):
                 length = len(items) if content is items else start + len(numbers)
                 call = Call(name, (("len(items)", str(length)),), _SAME_ITEMS)
-                channel.exchange(call)
+                key = derive(channel.survey(call, seed).values()[0], Purpose.MAP)
                 progress.begin("map", done, length if content is items else None)
                 counter, own = f"map/{channel.pulse.entered}", []
                 with Snapshot(channel.device):
                     for place in self._claim(call, counter, len(numbers)):
-                        seed = derive(key, start + place)
-                        own.append((place, self._apply(fn, content[numbers[place]], seed, None)))
+                        item = content[numbers[place]]
+                        own.append((place, self._apply(fn, item, derive(key, start + place), None)))
                         # Items are claimed in order, so the earlier ones are done or under way.
                         more = start + place + 1 - done
                         progress.advance(more, more)

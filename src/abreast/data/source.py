@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
 from abreast.order.plan import Cut, count_passes, deal
 from abreast.order.seeds import Purpose, derive
 from abreast.scope import Piece
@@ -19,10 +17,17 @@ class Place(NamedTuple):
     epoch: int
     position: int = 0
     bookmark: Any = None
-    """The state of a stream that keeps its own."""
+    """The state of a stream whose `state_dict` is trusted."""
+    samples: int | None = 0
+    """For `world.batches`, whose position counts batches: how many samples those held."""
+    first_epoch: int = 0
+    """The epoch in which the seed was drawn. A drawn seed means the same in any."""
+    variant: int = 0
+    """Tells apart passes that have the same epoch, since they are only looks."""
 
     def key(self, purpose: Purpose) -> int:
-        return derive(self.seed, purpose, self.epoch)
+        key = derive(self.seed, purpose, self.epoch - self.first_epoch)
+        return derive(key, self.variant) if self.variant else key
 
 
 class Dealt(NamedTuple):
@@ -38,6 +43,7 @@ class Dealt(NamedTuple):
     digest: int | None = None
     """Sums up the samples, where ranks could see different ones."""
     leader: int = 0
+    samples: int = 0
 
 
 class Dealer(NamedTuple):
@@ -85,8 +91,8 @@ class Source(Protocol):
     """Whether the user's code decides the order, so that ranks must compare their batches."""
     reads_ahead: bool
     """Whether workers load before a batch is asked for, so that taking one early shows nowhere."""
-    generators: Sequence[torch.Generator]
-    """Those of its samplers, which are in the same state on every rank."""
+    orderers: Sequence[Any]
+    """The user's objects that decide the order: samplers, or a stream."""
 
     def identity(self) -> dict[str, Any]:
         """Return what must be the same for a saved place to mean the same samples."""
@@ -112,6 +118,10 @@ def batches_in(samples: int | None, batch_size: int, drop_last: bool) -> int | N
     if samples is None:
         return None
     return samples // batch_size if drop_last else -(-samples // batch_size)
+
+
+def is_stateful(thing: Any) -> bool:
+    return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def forward_epoch(epoch: int, *things: Any) -> None:

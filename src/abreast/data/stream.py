@@ -15,8 +15,17 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from abreast.comm.codec import is_plain, raw
-from abreast.data.source import Dealer, Dealt, Place, batches_in, forward_epoch, length_of
+from abreast.data.source import (
+    Dealer,
+    Dealt,
+    Place,
+    batches_in,
+    forward_epoch,
+    is_stateful,
+    length_of,
+)
 from abreast.data.workers import Workers, loading_device
+from abreast.errors import ConfigError
 from abreast.nested import flatten
 from abreast.order.seeds import Purpose, derive
 from abreast.randomness import Snapshot, seed_all
@@ -25,11 +34,18 @@ from abreast.randomness import Snapshot, seed_all
 class Stream:
     """An iterable whose every item draws random numbers that depend on its position alone.
 
-    It starts at `position`: from `bookmark` if it keeps a state of its own, else by skipping.
+    It starts at `position`: from `bookmark` if there is one, else by skipping. `on_skip` sees
+    each item that is skipped.
     """
 
     def __init__(
-        self, iterable: Any, key: int, position: int, bookmark: Any, device: torch.device
+        self,
+        iterable: Any,
+        key: int,
+        position: int,
+        bookmark: Any,
+        device: torch.device,
+        on_skip: Callable[[Any], None] | None = None,
     ) -> None:
         self._iterable, self._device = iterable, device
         self._key, self.position = key, 0
@@ -39,8 +55,10 @@ class Stream:
         with Snapshot(self._device):
             seed_all(derive(key), device)
             self._items = iter(iterable)
-        while self.position < position and self.take(min(position - self.position, 64)):
-            pass
+        while self.position < position and (items := self.take(min(position - self.position, 64))):
+            if on_skip is not None:
+                for item in items:
+                    on_skip(item)
 
     def take(self, most: int) -> list[Any]:
         items: list[Any] = []
@@ -55,9 +73,16 @@ class Stream:
         return items
 
     def bookmark(self) -> Any:
-        if hasattr(self._iterable, "state_dict") and hasattr(self._iterable, "load_state_dict"):
-            return copy.deepcopy(self._iterable.state_dict())
-        return None
+        return copy.deepcopy(self._iterable.state_dict())
+
+
+def check_trust(stream: Any, trust_state_dict: bool) -> bool:
+    if trust_state_dict and not is_stateful(stream):
+        raise ConfigError(
+            f"trust_state_dict=True needs a stream with `state_dict` and `load_state_dict`, and "
+            f"this {type(stream).__name__} is none. Leave it out."
+        )
+    return trust_state_dict
 
 
 class _Order(NamedTuple):
@@ -80,8 +105,10 @@ class _Reader:
         drop_last: bool,
         collate: Callable[[list[Any]], Any],
         device: torch.device,
+        is_trusted: bool,
     ) -> None:
         self._dataset, self._batch_size, self._drop_last = dataset, batch_size, drop_last
+        self._is_trusted = is_trusted
         self._collate, self._device = collate, device
         self.streams: dict[int, Stream] = {}
 
@@ -108,7 +135,7 @@ class _Reader:
             for cut in order.dealer.cuts(order.number, len(samples)):
                 seed_all(derive(place.key(Purpose.COLLATE), start + cut.start), self._device)
                 data.append(self._collate(samples[cut.start : cut.stop]))
-        return start, len(samples), data, stream.bookmark(), digest
+        return start, len(samples), data, stream.bookmark() if self._is_trusted else None, digest
 
 
 def _digest(samples: list[Any]) -> int:
@@ -127,7 +154,6 @@ def _digest(samples: list[Any]) -> int:
 class StreamSource:
     may_differ = True
     reads_ahead = False
-    generators: Sequence[torch.Generator] = ()
 
     def __init__(
         self,
@@ -138,11 +164,20 @@ class StreamSource:
         collate: Callable[[list[Any]], Any] | None,
         options: dict[str, Any],
         device: torch.device,
+        trust_state_dict: bool,
     ) -> None:
         self.dataset, self._drop_last = dataset, drop_last
+        self.orderers: Sequence[Any] = (dataset,)
         self.batch_size: int | None = batch_size
         device = loading_device(device, options)
-        self._reader = _Reader(dataset, batch_size, drop_last, collate or default_collate, device)
+        self._reader = _Reader(
+            dataset,
+            batch_size,
+            drop_last,
+            collate or default_collate,
+            device,
+            check_trust(dataset, trust_state_dict),
+        )
         # A stream cannot be divided without being read, and one that divides itself among
         # workers would give an order that depends on their number. So one worker reads it.
         one = {"num_workers": min(options.get("num_workers", 0), 1)}
