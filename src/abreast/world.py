@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -47,6 +48,7 @@ class World:
         self._seed, self._bitwise = seed, bitwise
         self._replicas = Replicas(self._channel, events, bitwise)
         self._seeds = Seeds(self._channel.scope)
+        self._epochs_told = WeakKeyDictionary[Any, int]()
         self._mapper = Mapper(self._channel, connection.store, self._seeds)
         self._keeper = Keeper(self._channel, events, seed)
 
@@ -246,7 +248,8 @@ class World:
         batch takes up to `accumulate` items from each rank. Ranks may run dry at different times.
         `seed` and `trust_state_dict` are as for `loader`.
         """
-        source = DividedSource(self._channel, iterable, accumulate, size, trust_state_dict)
+        told = self._epochs_told if seed is None else WeakKeyDictionary()
+        source = DividedSource(self._channel, iterable, accumulate, size, trust_state_dict, told)
         self._events.workers_wanted.emit(getattr(iterable, "num_workers", 0))
         seed = optional_number("seed", seed, least=0)
         return Loader(self._channel, self._events, source, self._seeds, seed=seed)

@@ -322,6 +322,9 @@ def test_bad_arguments_name_the_cause():
             (lambda: list(world.loader(data, 8, drop_last=True, steps=1)), "has no batch"),
             (lambda: next(iter(world.loader(data, 2))).offset, "belongs to a piece"),
             (lambda: world.loader(data, 2).load_state_dict({}), "not the state of"),
+            (lambda: world.map(abs, data, seed=-1), "seed must be a whole number"),
+            (lambda: world.loader(data, 2, trust_state_dict=True), "only for an IterableDataset"),
+            (lambda: world.batches(data, trust_state_dict=True), "this range is none"),
             (lambda: world.batches(3), "takes an iterable"),
             (lambda: list(world.batches(["text"])), "size=len"),
         ]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from abreast.data import generators
-from abreast.data.source import is_stateful
+from abreast.data.source import forward_epoch, is_stateful
 
 _SCALARS = {type(None), bool, int, float, str}
 _MOST_KEYS = 64
@@ -76,11 +76,15 @@ class Carried:
 
     def put(self, state: Mapping[str, Any]) -> None:
         for number, owner in enumerate(self._owners):
+            epoch = getattr(owner, "epoch", None)
             if number in state.get("state_dicts", ()) and is_stateful(owner):
                 owner.load_state_dict(copy.deepcopy(state["state_dicts"][number]))
             values = self._as_made[number] | state.get("attributes", {}).get(number, {})
             for name, value in values.items():
                 _assign(generators.attributes(owner), name, value)
+            # That is for whoever calls `set_epoch` to say, and they may have said it already.
+            if type(epoch) is int and owner.epoch != epoch:
+                forward_epoch(epoch, owner)
         for generator, saved in zip(self._generators, state.get("generators", ()), strict=False):
             generators.import_state(generator, saved)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import DistributedSampler
 
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
@@ -43,7 +45,9 @@ class DividedSource:
         accumulate: int,
         size: Callable[[Any], int] | None,
         trust_state_dict: bool,
+        epochs_told: WeakKeyDictionary[Any, int],
     ) -> None:
+        """`epochs_told` has the last epoch that earlier sources told a `DistributedSampler`."""
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise ConfigError(f"world.batches takes an iterable, not a {type(iterable).__name__}.")
         self._channel, self._iterable, self._size = channel, iterable, size or _first_length
@@ -51,6 +55,10 @@ class DividedSource:
         self._is_trusted = check_trust(iterable, trust_state_dict)
         self._epoch, self._told = 0, (iterable, getattr(iterable, "sampler", None))
         self.orderers: Sequence[Any] = (*self._told, getattr(iterable, "batch_sampler", None))
+        self._epochs_told, self._epochs_before = epochs_told, 0
+        sampler = self._told[1]
+        if isinstance(sampler, DistributedSampler) and epochs_told.get(sampler) == sampler.epoch:
+            self._epoch, self._epochs_before = sampler.epoch, sampler.epoch + 1
         self.dataset = getattr(iterable, "dataset", iterable)
 
     def identity(self) -> dict[str, Any]:
@@ -131,7 +139,10 @@ class DividedSource:
 
     def _forward_epoch(self, epoch: int) -> None:
         """Tell a `DistributedSampler` and its like of the epoch, unless the user does."""
+        epoch += self._epochs_before
         for thing in self._told:
             if getattr(thing, "epoch", self._epoch) == self._epoch:
                 forward_epoch(epoch, thing)
+                if isinstance(thing, DistributedSampler):
+                    self._epochs_told[thing] = epoch
         self._epoch = epoch

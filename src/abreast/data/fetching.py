@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from abreast.data.generators import OwnGenerators, among, reachable
 from abreast.data.source import forward_epoch
 from abreast.order.seeds import derive, derive_each
 from abreast.randomness import Snapshot, seed_all
+
+_READS_A_GENERATOR = frozenset(("initial_seed", "get_rng_state", "get_state", "getstate"))
 
 
 class Order(NamedTuple):
@@ -36,6 +40,7 @@ class Fetcher:
     ) -> None:
         self._dataset, self._collate, self._device = dataset, collate or default_collate, device
         self._in_bulk = _reads_in_bulk(dataset)
+        self._is_first = True
         self.epoch: int | None = None
 
     @cached_property
@@ -58,16 +63,19 @@ class Fetcher:
             if piece is not None:
                 return piece
         with Snapshot(self._device), self._own:
-            samples = self._together(order) if self._in_bulk else self._one_by_one(order)
+            in_bulk = self._in_bulk and not self._own
+            samples = self._together(order) if in_bulk else self._one_by_one(order)
             self._seed(derive(order.collate_key, order.position))
             return self._collate(samples)
 
     def _together(self, order: Order) -> Any:
         """Numbers that are drawn for many samples at once would depend on the cut, so look."""
         self._seed(derive(order.sample_key, order.position))
-        before, own = Snapshot(self._device), self._own.states()
-        samples = self._dataset.__getitems__(list(order.indices))
-        self._in_bulk = before.is_current() and own == self._own.states()
+        before = Snapshot(self._device)
+        read = partial(self._dataset.__getitems__, list(order.indices))
+        samples, may_hide = _watched(read) if self._is_first else (read(), False)
+        self._is_first = False
+        self._in_bulk = not may_hide and before.is_current()
         return samples if self._in_bulk else self._one_by_one(order)
 
     def _one_by_one(self, order: Order) -> list[Any]:
@@ -79,6 +87,26 @@ class Fetcher:
             seed_for(seed)
             samples.append(dataset[index])
         return samples
+
+
+def _watched(read: Callable[[], Any]) -> tuple[Any, bool]:
+    """Call `read`, and say whether it ran code that could draw and leave no trace.
+
+    Such code first reads a generator's seed or state, as `fork_rng` does.
+    """
+    if sys.getprofile() is not None:  # Another profiler could not be put back.
+        return read(), False
+    names: set[str] = set()
+
+    def note(frame: FrameType, event: str, argument: object) -> None:
+        if event == "call":
+            names.update(frame.f_code.co_names)
+
+    sys.setprofile(note)
+    try:
+        return read(), not names.isdisjoint(_READS_A_GENERATOR)
+    finally:
+        sys.setprofile(None)
 
 
 def _reads_in_bulk(dataset: Any) -> bool:

@@ -160,9 +160,6 @@ class OwnGenerators:
         for group, seeder in self._seeders:
             seeder(derive(seed, group))
 
-    def states(self) -> list[Any]:
-        return [export_state(generator) for generator in self._generators]
-
     def __enter__(self) -> None:
         self._before = [_get_state(generator) for generator in self._generators]
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import linecache
 import sys
+import zlib
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
@@ -112,6 +114,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration run `epoch`. A loaded place in that epoch is kept."""
+        self.tracker.close_looks()
         epoch, cursor = whole_number("epoch", epoch, least=0), self.tracker.cursor
         if epoch != self.epoch or cursor.is_spent:
             self.tracker.move_to(cursor.at_epoch(epoch))
@@ -124,8 +127,10 @@ class Loader:
         """Return the state to save in a run whose epochs are those of `first`. A collective."""
         state = self._state(first.tracker)
         if isinstance(self._source, DividedSource):
-            for theirs in self._channel.gather(_STATE, state["carried"], dst=0):
-                state["carried"] = state["carried"] | theirs
+            own = {key: state[key] for key in ("carried", "batch_sizes")}
+            for theirs in self._channel.gather(_STATE, own, dst=0):
+                for key, by_rank in theirs.items():
+                    state[key].update(by_rank)
         return state
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -153,11 +158,11 @@ class Loader:
         self._channel.enter("for batch in another_loader: ...")
         self._warn_of_idle_ranks()
         tracker, carried = self.tracker, self._take_carried()
-        current = self._open()
+        current, twins = self._open()
         try:
             while self._steps is None or tracker.cursor.step < self._steps:
                 loads = tracker.loads
-                yield from self._run_epoch(current)
+                yield from self._run_epoch(current, twins)
                 if self._steps is None and loads == tracker.loads:
                     break
         finally:
@@ -188,9 +193,13 @@ class Loader:
                 yield dealt._replace(pieces=pieces)
                 progress.advance(dealt.size)
 
-    def _open(self) -> Pass:
-        """Agree on where the next pass starts, and with which seed."""
+    def _open(self) -> tuple[Pass, int]:
+        """Agree on where the next pass starts, and with which seed. Also count its twins."""
         tracker, line = self.tracker, _line()
+        if twins := tracker.count_twins(line):
+            self._agree(_NAME, tracker.cursor, None)
+            return tracker.open(line, tracker.pass_is_a_look, tracker.cursor), twins
+        tracker.close_looks()
         start = tracker.cursor.next_epoch() if tracker.cursor.is_spent else tracker.cursor
         choice: _Choice = self._agree(_NAME, start, self._choose(start, line))
         if choice.is_a_look:  # It sees a whole epoch, wherever training has come to.
@@ -200,7 +209,7 @@ class Loader:
             start = start._replace(place=place, draw=choice.draw)
         elif choice.variant:
             start = start._replace(place=start.place._replace(variant=choice.variant))
-        return tracker.open(line, choice.is_a_look, start)
+        return tracker.open(line, choice.is_a_look, start), 0
 
     def _choose(self, start: Cursor, line: str) -> _Choice:
         """A loader that trains keeps its seed, so that no look or evaluation changes its epochs.
@@ -234,7 +243,7 @@ class Loader:
         self.tracker.begin_epoch(current, start)
         return start
 
-    def _run_epoch(self, current: Pass) -> Iterator[Batch]:
+    def _run_epoch(self, current: Pass, twins: int) -> Iterator[Batch]:
         channel, source, progress = self._channel, self._source, self._progress
         tracker = self.tracker
         first = cursor = self._begin_epoch(current)
@@ -258,8 +267,12 @@ class Loader:
                 tracker.loop_ended(current, after)
                 show(after, size)
 
+        reading = first.place
+        if twins:  # They share a place, and must not share an order.
+            reading = reading._replace(variant=derive(reading.variant, twins, 0))
+            self._carried.seed(reading.key(Purpose.SAMPLER))
         self._events.batch_wanted.emit(self)
-        with closing(self._read(first.place, dealer)) as batches:
+        with closing(self._read(reading, dealer)) as batches:
             for dealt in batches:
                 if source.may_differ:
                     channel.survey(same_order(_NAME, dealt.digest))
@@ -320,9 +333,8 @@ class Loader:
     def _state(self, first: Tracker | None) -> dict[str, Any]:
         cursor = self.tracker.to_save(first=first)
         carried = cursor.beginning.carried if cursor.beginning else self._take_carried()
-        owner = self._channel.rank if isinstance(self._source, DividedSource) else 0
         return saved_state.make(
-            cursor, self._source, self.tracker, {owner: carried} if carried else {}, self._draws
+            cursor, self._source, self.tracker, carried, self._draws, self._channel.rank
         )
 
     def _read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
@@ -368,4 +380,6 @@ def _line() -> str:
     ):
         frame = frame.f_back
     code, mode = frame.f_code, "" if torch.is_grad_enabled() else ":no_grad"
-    return f"{code.co_name}:{frame.f_lineno}:{frame.f_lasti}{mode}"
+    # Its text too, or an edit before a resume could bring another line to this number.
+    text = linecache.getline(code.co_filename, frame.f_lineno).strip()
+    return f"{code.co_name}:{frame.f_lineno}:{zlib.crc32(text.encode()):08x}{mode}"

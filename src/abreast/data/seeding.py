@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
+from itertools import takewhile
 from types import FrameType
 from typing import NamedTuple
 
@@ -14,6 +15,10 @@ import torch
 from abreast.scope import Scope
 
 _MOST_REMEMBERED = 1024
+_MOST_FRAMES = 6
+
+Drawn = tuple[tuple[int, ...], int]
+"""The lines that led to a draw, the innermost first, and the seed."""
 
 
 class Draw(NamedTuple):
@@ -32,8 +37,9 @@ class Seeds:
 
     def __init__(self, scope: Scope) -> None:
         self._scope, self._work = scope, 0
-        self._recent: deque[tuple[int, int]] = deque(maxlen=_MOST_REMEMBERED)
-        self._again: list[tuple[int, int]] = []
+        self._recent: deque[Drawn] = deque(maxlen=_MOST_REMEMBERED)
+        self._again: list[Drawn] = []
+        self._repeated = Counter[tuple[int, ...]]()
 
     def draw(self) -> int:
         """Return a new seed. It is this rank's: the caller sees to it that rank 0's counts."""
@@ -42,21 +48,34 @@ class Seeds:
             return seed
         self._forget_if_trained()
         caller = _caller()
-        if earlier := next((pair for pair in self._again if pair[0] == caller), None):
-            self._again.remove(earlier)
-            seed = earlier[1]
+        if self._again and (earlier := self._earlier(caller)) is not None:
+            seed = earlier
         self._recent.append((caller, seed))
         return seed
 
-    def recent(self) -> list[tuple[int, int]]:
+    def recent(self) -> list[Drawn]:
         """Return who drew what since the last training step."""
         self._forget_if_trained()
         return list(self._recent)
 
-    def repeat(self, draws: Iterable[Iterable[int]]) -> None:
+    def repeat(self, draws: Iterable[Drawn]) -> None:
         """Until the next training step, give these callers these seeds, once each."""
         self._forget_if_trained()
-        self._again = [(caller, seed) for caller, seed in draws]
+        self._again = list(draws)
+        self._repeated.clear()
+
+    def _earlier(self, caller: tuple[int, ...]) -> int | None:
+        """Of the draws at its line, take those that came by the most similar way, in turn."""
+        likeness = [
+            sum(takewhile(bool, map(int.__eq__, theirs, caller))) for theirs, _ in self._again
+        ]
+        best = max(*likeness, 1)
+        seeds = [
+            seed for like, (_, seed) in zip(likeness, self._again, strict=True) if like == best
+        ]
+        turn = self._repeated[caller]
+        self._repeated[caller] += 1
+        return seeds[turn] if turn < len(seeds) else None
 
     def _forget_if_trained(self) -> None:
         if (work := self._scope.gradients + self._scope.optimizer_steps) != self._work:
@@ -82,15 +101,15 @@ def _next_of(generator: torch.Generator) -> int:
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
-def _caller() -> int:
-    """Sum up the chain of the user's calls that led here, alike under any launcher."""
+def _caller() -> tuple[int, ...]:
+    """Name the user's lines that led here, each by its place in its function."""
     frame: FrameType | None = sys._getframe()
-    lines: list[tuple[str, int]] = []
-    while frame is not None:
-        code = frame.f_code
+    lines: list[int] = []
+    while frame is not None and len(lines) < _MOST_FRAMES:
         if not str(frame.f_globals.get("__name__")).startswith("abreast."):
-            lines.append((code.co_name, frame.f_lineno - code.co_firstlineno))
-        elif lines:
-            break
-        frame = None if code.co_name == "<module>" else frame.f_back
-    return zlib.crc32(repr(lines).encode())
+            code = frame.f_code
+            lines.append(
+                zlib.crc32(f"{code.co_name}:{frame.f_lineno - code.co_firstlineno}".encode())
+            )
+        frame = frame.f_back
+    return tuple(lines)

@@ -18,8 +18,15 @@ _AFRESH = "again, or leave it out of the state to start its epoch afresh."
 
 
 def make(
-    cursor: Cursor, source: Source, tracker: Tracker, carried: dict[int, Any], draws: bool
+    cursor: Cursor,
+    source: Source,
+    tracker: Tracker,
+    carried: dict[str, Any],
+    draws: bool,
+    rank: int,
 ) -> dict[str, Any]:
+    """Only `world.batches` has anything that differs by rank, and the state has this rank's."""
+    is_divided = isinstance(source, DividedSource)
     state = {
         **cursor.place._asdict(),
         "step": cursor.step,
@@ -29,10 +36,10 @@ def make(
         "trains": tracker.trains,
         "looks": tracker.looks_to_save(),
         "earlier_seeds": cursor.beginning.earlier_seeds if cursor.beginning else [],
-        "carried": carried,
+        "carried": {rank if is_divided else 0: carried} if carried else {},
     }
     if isinstance(source, DividedSource):
-        state["batch_size"] = source.own_batch_size()
+        state["batch_sizes"] = {rank: source.own_batch_size()}
     return copy.deepcopy(state)
 
 
@@ -49,8 +56,8 @@ def check(state: Mapping[str, Any], source: Source, carried: Carried, rank: int)
                 f"world.batches was saved in mid-epoch with {then} processes, and cannot go on "
                 f"exactly with {now}, since your own code divides the data. Use {then} {_AFRESH}"
             )
-    if isinstance(source, DividedSource) and state["position"] and rank == 0:
-        then, now = state.get("batch_size"), source.own_batch_size()
+    if isinstance(source, DividedSource) and state["position"]:
+        then, now = state.get("batch_sizes", {}).get(rank), source.own_batch_size()
         if then not in (None, now) and now is not None:
             raise ConfigError(
                 f"world.batches was saved in mid-epoch with batch size {then}, and with {now} it "
@@ -80,5 +87,5 @@ def cursor_of(state: Mapping[str, Any], source: Source, carried: dict[str, Any])
         place = place._replace(bookmark=None)
     draw = Draw(*state["drawn"]) if state.get("drawn") else None
     has_begun = state.get("begun", place.position > 0)
-    earlier = [(caller, seed) for caller, seed in state.get("earlier_seeds", ())]
+    earlier = [(tuple(caller), seed) for caller, seed in state.get("earlier_seeds", ())]
     return Cursor(place, state["step"], draw, Beginning(carried, earlier) if has_begun else None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from itertools import count
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from abreast.comm.codec import is_plain, raw
+from abreast.data.carried import Carried
 from abreast.data.source import (
     Dealer,
     Dealt,
@@ -93,6 +94,18 @@ class _Order(NamedTuple):
     dealer: Dealer
     reading: int
     """Tells apart iterations that are under way at once."""
+    carried: dict[str, Any]
+
+
+class _Read(NamedTuple):
+    """A batch, or with no `size`, the end of the stream."""
+
+    start: int = 0
+    size: int = 0
+    data: Sequence[Any] = ()
+    bookmark: Any = None
+    digest: int | None = None
+    carried: dict[str, Any] | None = None
 
 
 class _Reader:
@@ -111,10 +124,14 @@ class _Reader:
         self._is_trusted = is_trusted
         self._collate, self._device = collate, device
         self.streams: dict[int, Stream] = {}
+        self.carried: Carried | None = None
+        """Set if a worker keeps its stream from epoch to epoch, out of a checkpoint's sight."""
 
-    def __getitem__(self, order: _Order) -> tuple[Any, ...] | None:
+    def __getitem__(self, order: _Order) -> _Read | None:
         place = order.place
         if order.number == 0:
+            if self.carried is not None:
+                self.carried.put(order.carried)
             with Snapshot(self._device):
                 seed_all(place.key(Purpose.SAMPLER), self._device)
                 forward_epoch(place.epoch, self._dataset)
@@ -127,15 +144,21 @@ class _Reader:
             )
         stream = self.streams.get(order.reading)
         samples = stream.take(self._batch_size) if stream else []
-        if not stream or len(samples) < (self._batch_size if self._drop_last else 1):
-            self.streams.pop(order.reading, None)
+        if stream is None:
             return None
+        # Once the stream has begun, so that an epoch which is broken off leaves its mark too.
+        is_over = len(samples) < (self._batch_size if self._drop_last else 1)
+        carried = self.carried.take() if self.carried and (is_over or not order.number) else None
+        if is_over:
+            del self.streams[order.reading]
+            return _Read(carried=carried)
         start, digest, data = stream.position - len(samples), _digest(samples), []
         with Snapshot(self._device):
             for cut in order.dealer.cuts(order.number, len(samples)):
                 seed_all(derive(place.key(Purpose.COLLATE), start + cut.start), self._device)
                 data.append(self._collate(samples[cut.start : cut.stop]))
-        return start, len(samples), data, stream.bookmark() if self._is_trusted else None, digest
+        bookmark = stream.bookmark() if self._is_trusted else None
+        return _Read(start, len(samples), data, bookmark, digest, carried)
 
 
 def _digest(samples: list[Any]) -> int:
@@ -183,6 +206,8 @@ class StreamSource:
         one = {"num_workers": min(options.get("num_workers", 0), 1)}
         self._workers = Workers(self._reader, dataset, options | one)
         self._readings = count()
+        if options.get("persistent_workers"):
+            self._reader.carried = Carried(dataset)
 
     def identity(self) -> dict[str, Any]:
         return {"length": length_of(self.dataset), "order": "stream"}
@@ -195,13 +220,17 @@ class StreamSource:
 
     def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
         reading, key = next(self._readings), place.key(Purpose.LOOP)
-        orders: Iterator[_Order] = (_Order(number, place, dealer, reading) for number in count())
+        carried = self._reader.carried
+        state = carried.take() if carried else {}
+        orders = (_Order(n, place, dealer, reading, {} if n else state) for n in count())
         try:
             with closing(self._workers.load(orders)) as loaded:
                 for number, batch in enumerate(loaded):
-                    if batch is None:
+                    start, size, data, bookmark, digest, theirs = batch
+                    if carried and theirs is not None:
+                        carried.put(theirs)
+                    if not size:
                         return
-                    start, size, data, bookmark, digest = batch
                     indices, cuts = list(range(start, start + size)), dealer.cuts(number, size)
                     dealt = dealer.assemble(key, start, indices, cuts, data)
                     yield dealt._replace(bookmark=bookmark, digest=digest)

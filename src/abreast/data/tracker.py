@@ -12,7 +12,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from abreast.data.seeding import Draw
+from abreast.data.seeding import Draw, Drawn
 from abreast.data.source import Place
 from abreast.scope import Scope
 
@@ -21,7 +21,7 @@ class Beginning(NamedTuple):
     """What it takes, beside the seed, to run an epoch a second time."""
 
     carried: dict[str, Any]
-    earlier_seeds: list[tuple[int, int]]
+    earlier_seeds: list[Drawn]
 
 
 class Cursor(NamedTuple):
@@ -46,12 +46,14 @@ class Cursor(NamedTuple):
 class Pass:
     """One `for batch in loader`."""
 
+    number: int
     line: str
     """Where in the script it is."""
     is_a_look: bool
     """Whether that is known from its start."""
     before: Cursor
     saved_before: Cursor
+    start: Cursor
     loads: int
     work: int
     """The gradients and optimizer steps there had been when it was last looked at."""
@@ -63,6 +65,7 @@ class Pass:
     end: Cursor | None = None
     """The place after it, if it ran out."""
     is_open: bool = True
+    has_looped_late: bool = False
     batches: int = 0
     """The batches that all loaders had done when it last moved."""
 
@@ -82,6 +85,7 @@ class Tracker:
         self._open: list[Pass] = []
         self._last: Pass | None = None
         self._training_line: str | None = None
+        self._training_pass = -1
         self._loops = self._loops_when_handed = 0
         self._fetches_ahead = False
         self._ended_at = 0
@@ -159,8 +163,22 @@ class Tracker:
 
     # The life of a pass.
 
+    def count_twins(self, line: str) -> int:
+        """Return how many passes this line has only just begun, as in `zip(loader, loader)`."""
+        return sum(other.line == line and other.latest is None for other in self._open)
+
+    def close_looks(self) -> None:
+        """End passes that have not trained, since a script may hold on to an iterator for ever.
+
+        One that goes on after all is opened again.
+        """
+        while self.trains and self._open and not self.pass_has_trained:
+            self.close(self._open[-1])
+
     def open(self, line: str, is_a_look: bool, start: Cursor) -> Pass:
-        current = Pass(line, is_a_look, self.cursor, self._saved, self.loads, self._work())
+        current = Pass(
+            self.passes, line, is_a_look, self.cursor, self._saved, start, self.loads, self._work()
+        )
         self._open.append(current)
         self.passes += 1
         self._cursor = start
@@ -170,7 +188,8 @@ class Tracker:
         if current.loads != self.loads:  # Rolled back in its midst.
             current.before = current.saved_before = self._cursor
             current.loads, current.latest = self.loads, None
-        self._cursor, current.end = start, None
+        self._cursor = current.start = start
+        current.end = None
         is_level = self._saved.step == start.step or not self._fetches_ahead
         if is_level and not current.is_a_look and (current.has_trained or len(self._open) == 1):
             self._saved = start
@@ -181,8 +200,8 @@ class Tracker:
 
     def loop_ended(self, current: Pass, after: Cursor) -> None:
         """A loop over the batch that leads to `after` has ended, maybe long after it came."""
-        is_new = current.is_open or after.step > self._saved.step
-        if current.loads != self.loads or not is_new:
+        is_old = after.step <= self._saved.step or self._is_overtaken(current)
+        if current.loads != self.loads or (is_old and not current.is_open):
             return
         self._loops += 1
         current.has_looped = True
@@ -193,12 +212,17 @@ class Tracker:
         if current.is_open or self._work() != current.work:
             self._notice_training(current)
         if not current.is_open:
-            self._last = current
+            self._last, current.has_looped_late = current, True
         if (current.has_trained or not self.trains) and after.step > self._saved.step:
             self._saved = current.end if current.end and after is current.latest else after
 
     def leave_behind(self, current: Pass, after: Cursor) -> None:
         """The batch after the one that leads to `after` is asked for."""
+        if not current.is_open:
+            if self._is_overtaken(current):
+                return
+            current.is_open, self._cursor = True, after
+            self._open.append(current)
         if current.latest is not after:
             self._advance(current, after)
         has_worked = self._work() != current.work
@@ -211,16 +235,21 @@ class Tracker:
             self._saved = after
 
     def end_epoch(self, current: Pass, end: Cursor) -> None:
+        if not current.is_open:
+            return
         self._cursor = current.end = end
         is_level = self._saved.step == end.step or not self._fetches_ahead
         if is_level and (current.has_trained or not self.trains):
             self._saved = end
 
     def close(self, current: Pass) -> None:
+        if not current.is_open:
+            return
         self._open = [other for other in self._open if other is not current]
         current.is_open, self._last = False, current
         self._ended_at = current.batches = self._scope.batches
-        if current.loads != self.loads:
+        own = current.start, current.latest, current.end
+        if current.loads != self.loads or not any(self._cursor is cursor for cursor in own):
             return
         if current.latest is not None and self._work() != current.work:
             self._notice_training(current)
@@ -241,6 +270,9 @@ class Tracker:
             if not self._open:
                 self._saved = current.saved_before
 
+    def _is_overtaken(self, current: Pass) -> bool:
+        return self._training_pass > current.number
+
     def _advance(self, current: Pass, after: Cursor) -> None:
         if not current.is_open and current.latest is None and current.line in self.looks:
             self.looks[current.line] += 1  # What seemed a peek.
@@ -255,7 +287,7 @@ class Tracker:
             return
         current.has_trained = self._has_trained = self.trains = True
         current.is_a_look = self._is_just_loaded = False
-        self._training_line = current.line
+        self._training_line, self._training_pass = current.line, current.number
         self.looks.pop(current.line, None)
         if not current.is_open and not self._open:
             self._cursor = current.end or current.latest
@@ -263,7 +295,9 @@ class Tracker:
     def _catch_up(self) -> None:
         """Notice a backward pass or an optimizer step that came after the batch's loop."""
         current = self._open[-1] if self._open else self._last
-        if current is None or current.has_trained or not current.has_looped:
+        if current is None or current.has_trained:
+            return
+        if not (current.has_looped if current.is_open else current.has_looped_late):
             return
         if current.loads == self.loads and current.batches == self._scope.batches:
             self._notice_training(current)
