@@ -18,7 +18,6 @@ LIST = Path(__file__).with_name("public.txt")
 REFERENCE = Path(__file__).parent.parent / "docs" / "reference.md"
 PROTOCOLS = ("__enter__", "__iter__", "__len__")
 FOR_OTHER_LAYERS = (
-    "abreast.Checkpointer.names",
     "abreast.Loader.read_for_map",
     "abreast.Loader.state_beside",
 )

@@ -1,6 +1,8 @@
 """The small runs that these tests stop and resume, and ways to look at what they leave."""
 
 import functools
+import hashlib
+import json
 import random
 import tempfile
 import warnings
@@ -71,6 +73,48 @@ def unbroken():
         return launch(train, folder, n=1)[0]
 
 
+ROWS = torch.arange(36, dtype=torch.float64).view(12, 3).sin()
+
+
+def problem():
+    model = torch.nn.Linear(2, 1, bias=False).double()
+    torch.nn.init.ones_(model.weight)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+
+
+def loss(model, rows):
+    return (model(rows[:, :2]) - rows[:, 2:]).square().mean()
+
+
+def step_on(state, batch):
+    for rows in batch:
+        loss(state["model"], rows).backward()
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+
+
+def plain_weights(steps):
+    """Return what one process of plain PyTorch has after this many batches of `build`'s."""
+    model, optimizer = problem()
+    for step in range(steps):
+        step_on({"model": model, "optimizer": optimizer}, [ROWS.split(2)[step % 6]])
+    return model.weight.detach()
+
+
+def build(steps=None):
+    """Return the World and the state of a run with six batches in an epoch."""
+    world, (model, optimizer) = abreast.init(seed=0), problem()
+    train = world.loader(ROWS, 2, steps=steps)
+    return world, {"model": world.replicate(model), "optimizer": optimizer, "train": train}
+
+
+def fit(state, at_step=None):
+    for batch in state["train"]:
+        step_on(state, batch)
+        if at_step:
+            at_step(state["train"].step)
+
+
 def stopped(*arguments, **options):
     """Launch a run that must end with the exit code of preemption."""
     with pytest.raises(abreast.RankFailed, match="asked to stop, and saved a checkpoint first"):
@@ -88,6 +132,27 @@ def bits(value):
 
 def visible(folder):
     return sorted(path.name for path in Path(folder).iterdir() if path.name != ".abreast-lock")
+
+
+def steps_in(folder):
+    """Return the step of each unnamed checkpoint, the oldest first."""
+    return [int(name.split("-")[-1]) for name in visible(folder) if "-step-" in name]
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    found = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    return {name: data for name, data in found.items() if name != ".abreast-lock"}
+
+
+def rewrite_manifest(folder, without=(), **changes):
+    """Follows docs/checkpoint-format.md, not the code."""
+    manifest = {**json.loads((folder / "manifest.json").read_text()), **changes}
+    for key in ("checksum", *without):
+        del manifest[key]
+    text = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    manifest["checksum"] = hashlib.sha256(text.encode()).hexdigest()
+    (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """What is kept and deleted, who may use a directory, and what damage does."""
 
 import hashlib
-import json
 import os
 import shutil
 import signal
@@ -15,7 +14,7 @@ from abreast import CheckpointError
 from abreast.checkpoint import layout
 from abreast.checkpoint.directory import Directory
 from harness import failure, launch
-from tests.checkpoint.runs import heard, visible
+from tests.checkpoint.runs import heard, rewrite_manifest, visible
 
 
 def save(folder, *names, keep=3):
@@ -35,13 +34,9 @@ def restore(folder, name=None):
     return log.get("saves"), messages
 
 
-def rewrite_manifest(folder, **changes):
-    """Follows docs/checkpoint-format.md, not the code."""
-    manifest = {**json.loads((folder / "manifest.json").read_text()), **changes}
-    del manifest["checksum"]
-    text = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
-    manifest["checksum"] = hashlib.sha256(text.encode()).hexdigest()
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+def whole(folder):
+    manifest = layout.read_manifest(folder)
+    return layout.read(folder, manifest, manifest.names)
 
 
 def test_keep_spares_named_checkpoints_and_a_bare_restore_passes_them_over(tmp_path):
@@ -68,19 +63,7 @@ def test_nothing_that_it_did_not_write_is_deleted(tmp_path):
     assert visible(run / "best.leftovers-1") == ["y"]
     kept = [p for p in run.rglob("*") if p.is_file() and p.stat().st_size < 30]
     assert sorted(p.read_text() for p in kept if p.name != ".abreast-lock") == sorted(foreign)
-    assert layout.verify(run / "save-000001") == ["log", "_abreast"]
-
-
-def test_saving_over_an_earlier_run_without_restoring_warns_once(tmp_path):
-    def run():
-        saver = abreast.init().checkpointer(tmp_path, {})
-        with heard() as messages:
-            saver.save(), saver.save()
-        return messages
-
-    assert launch(run, n=1) == [[]]
-    ((message,),) = launch(run, n=1)
-    assert "without having restored" in message
+    assert whole(run / "save-000001")["log"]["saves"] == 1
 
 
 def flip(path):
@@ -124,15 +107,15 @@ def test_a_damaged_checkpoint_does_not_count_as_one_that_is_kept(tmp_path):
 
 
 def test_no_flipped_bit_in_a_manifest_goes_unnoticed(tmp_path):
-    layout.write(folder := tmp_path / "one", {layout.OWN: {}}, step=12, ranks=2)
-    whole = (folder / "manifest.json").read_bytes()
+    layout.write(folder := tmp_path / "one", {layout.OWN: {}}, layout.Label(12, 2))
+    text = (folder / "manifest.json").read_bytes()
     with open(folder / "manifest.json", "r+b", buffering=0) as file:
-        for bit in range(8 * len(whole)):
-            changed = bytearray(whole)
+        for bit in range(8 * len(text)):
+            changed = bytearray(text)
             changed[bit // 8] ^= 1 << bit % 8
             os.pwrite(file.fileno(), changed, 0)
             with pytest.raises(layout.Damaged):
-                layout.listed_files(folder)
+                layout.read_manifest(folder)
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
@@ -151,7 +134,7 @@ def test_loading_runs_no_code(tmp_path):
     launch(save, tmp_path, None, n=1)
     folder = tmp_path / "save-000001"
     torch.save(MakesAFolder(), folder / "log.pt")
-    data, files = (folder / "log.pt").read_bytes(), layout.listed_files(folder)
+    data, files = (folder / "log.pt").read_bytes(), layout.read_manifest(folder).files
     listed = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
     rewrite_manifest(folder, files={**files, "log.pt": listed})
     assert "weights_only=True) does not read it" in str(failure(restore, tmp_path, n=1))
@@ -159,33 +142,48 @@ def test_loading_runs_no_code(tmp_path):
 
 
 def test_a_manifest_cannot_point_out_of_its_folder(tmp_path):
-    layout.write(folder := tmp_path / "one", {layout.OWN: {}}, step=None, ranks=1)
-    rewrite_manifest(folder, files={**layout.listed_files(folder), "../mine.pt": {}})
+    layout.write(folder := tmp_path / "one", {layout.OWN: {}}, layout.Label())
+    rewrite_manifest(folder, files={**layout.read_manifest(folder).files, "../mine.pt": {}})
     with pytest.raises(layout.Damaged, match="no file of a checkpoint"):
-        layout.listed_files(folder)
+        layout.read_manifest(folder)
 
 
-def test_a_second_job_is_refused_until_the_first_lets_go(tmp_path):
+def test_a_second_job_may_read_and_is_refused_when_it_saves_or_trains(tmp_path):
+    def train():
+        world, weight = abreast.init(), torch.nn.Parameter(torch.ones(1))
+        optimizer, loader = torch.optim.SGD([weight]), world.loader(range(8), 2)
+        world.checkpointer(tmp_path, {"optimizer": optimizer, "train": loader}, every=100)
+        with pytest.raises(CheckpointError, match="in use by another job"):
+            for batch in loader:
+                list(batch)
+                optimizer.step()
+        return loader.step
+
+    launch(save, tmp_path, None, n=1)
     first = Directory(tmp_path)
-    first.open()
+    first.claim()
     try:
-        error = failure(restore, tmp_path, n=2)
+        assert launch(restore, tmp_path, n=2) == [(1, [])] * 2
+        error = failure(save, tmp_path, None, n=2)
+        assert launch(train, n=2) == [1, 1]
     finally:
         first.close()
     assert isinstance(error, CheckpointError)
     assert f"in use by another job (process {os.getpid()} on" in str(error)
-    assert launch(restore, tmp_path, n=1) == [(None, [])]
+    launch(save, tmp_path, None, n=1)
+    assert visible(tmp_path) == ["save-000001", "save-000002"]
 
 
 def test_a_forked_worker_keeps_neither_the_lock_nor_the_handlers(tmp_path):
     def run():
         saver = abreast.init().checkpointer(tmp_path, {})
+        saver.save()
         if (child := os.fork()) == 0:
             time.sleep(60)
             os._exit(0)
         saver.close()
         assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        Directory(tmp_path).open()
+        Directory(tmp_path).claim()
         os.kill(child, signal.SIGUSR1)
         os.kill(child, signal.SIGTERM)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -219,7 +217,7 @@ def test_a_second_checkpointer_takes_over_from_one_of_the_same_things(tmp_path):
         saver.close()
         other.close()
         if world.is_main:
-            Directory(tmp_path).open()  # The one that was replaced does not keep the lock.
+            Directory(tmp_path).claim()  # The one that was replaced does not keep the lock.
 
     launch(run, n=2)
     assert visible(tmp_path) == ["best", "save-000001-step-1", "save-000002-step-2"]

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import abreast
-from abreast.checkpoint import layout
+from abreast.checkpoint import layout, search
 from abreast.checkpoint.directory import Directory
 from harness import failure, launch, run, script
 from tests.checkpoint.runs import heard, visible
@@ -76,10 +76,9 @@ def test_every_kill_at_a_random_moment_of_saving_leaves_a_good_restore(tmp_path)
 
 def publish(folder, name, value):
     directory = Directory(folder)
-    directory.find(name)
-    entries = {"a": value, "b": value, layout.OWN: {}}
-    directory.publish(directory.plan(name, None), entries, step=None, ranks=1)
-    directory.prune(1)
+    entries, label = {"a": value, "b": value, layout.OWN: {}}, layout.Label(finite=True)
+    directory.publish(directory.plan(name, None), entries, label)
+    directory.prune(label.run, ["a", "b"], 1)
     directory.close()
 
 
@@ -105,10 +104,11 @@ def test_a_kill_before_any_one_file_operation_leaves_the_old_or_the_new(tmp_path
                 os._exit(0)
             code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             with heard() as messages:
-                whole, _ = Directory(folder).find(name)
+                whole = search.find(Directory(folder), name, ["a", "b"], bool).entries
             assert not messages
+            Directory(folder).claim()
             assert not [left for left in visible(folder) if "." in left]
-            found.append(layout.read(whole, "a") + layout.read(whole, "b"))
+            found.append(whole["a"] + whole["b"])
             if code != -signal.SIGKILL:
                 return found
 

@@ -1,20 +1,36 @@
 """What can be saved, and what a restore does with a checkpoint that does not fit."""
 
 import threading
-from collections import Counter, defaultdict, namedtuple
-from datetime import timedelta
+from argparse import Namespace
+from collections import Counter, defaultdict, deque, namedtuple
+from datetime import date, datetime, timedelta
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch.nn import Linear, Parameter
+from torch.utils.data import SubsetRandomSampler, TensorDataset, random_split
 
 import abreast
 from abreast import CheckpointError, ConfigError
 from abreast.checkpoint import layout
 from abreast.checkpoint.staging import Stage
 from harness import failure, launch
-from tests.checkpoint.runs import bits, coin, heard, visible
+from tests.checkpoint.runs import (
+    ROWS,
+    bits,
+    build,
+    coin,
+    fit,
+    heard,
+    loss,
+    plain_weights,
+    problem,
+    step_on,
+    visible,
+)
 
 Pair = namedtuple("Pair", "a b")
 
@@ -41,9 +57,9 @@ def test_plain_torch_reads_each_entry_and_numpy_scalars_are_converted(tmp_path):
 @pytest.mark.parametrize(
     ("value", "words"),
     [
-        (np.ones(2), "torch.from_numpy"),
+        (np.array([None]), "this ndarray"),
         (Pair(1, 2), "this Pair"),
-        (defaultdict(list), "this defaultdict"),
+        (defaultdict(lambda: 1), "this defaultdict"),
         (threading.Lock(), "this lock"),
         (Linear(1, 1), "a name of its own"),
         (2**4000, "this int"),
@@ -69,13 +85,13 @@ def test_a_refusal_reaches_every_rank_and_writes_nothing(tmp_path):
 
 def test_the_stage_holds_one_copy_and_uses_it_again():
     stage, weight = Stage(), torch.ones(4)
-    first = stage.prepare({"s": [weight, weight.detach()]}, copy=True)["s"]
+    first = stage.prepare({"s": [weight, weight.detach()]}, copy=True).entries["s"]
     weight += 1
     assert first[0].tolist() == [1] * 4
-    second = stage.prepare({"s": [weight, weight.detach()]}, copy=True)["s"]
+    second = stage.prepare({"s": [weight, weight.detach()]}, copy=True).entries["s"]
     assert len({tensor.data_ptr() for tensor in first + second}) == 1
     assert second[0].tolist() == [2] * 4
-    assert stage.prepare({"s": weight}, copy=False)["s"].data_ptr() == weight.data_ptr()
+    assert stage.prepare({"s": weight}, copy=False).entries["s"].data_ptr() == weight.data_ptr()
 
 
 def test_training_goes_on_during_a_periodic_write_and_does_not_leak_into_it(tmp_path):
@@ -141,6 +157,7 @@ def test_a_restore_that_does_not_fit_names_the_difference_and_changes_nothing(tm
         }
         for words, others in misfits.items():
             state = things(**others)
+            saver = world.checkpointer(tmp_path, state)
 
             def everything(state=state):
                 held = [t if isinstance(t, dict) else t.state_dict() for t in state.values()]
@@ -148,7 +165,7 @@ def test_a_restore_that_does_not_fit_names_the_difference_and_changes_nothing(tm
 
             before = everything()
             with pytest.raises(CheckpointError, match="Nothing was changed") as raised:
-                world.checkpointer(tmp_path, state).restore()
+                saver.restore()
             assert words in str(raised.value)
             assert everything() == before
 
@@ -285,3 +302,192 @@ def test_a_grace_that_is_no_time_is_refused(tmp_path):
         lambda: abreast.init().checkpointer(tmp_path, {}), n=1, env={"ABREAST_GRACE": "soon"}
     )
     assert "ABREAST_GRACE='soon' is not a number of seconds" in str(error)
+
+
+def everyday_values():
+    return {
+        "out": Path("runs/a"),
+        "args": Namespace(lr=0.1, data=[Path("x")], more=SimpleNamespace(on=date(2020, 1, 2))),
+        "curve": np.arange(6.0).reshape(2, 3).T,
+        "arrays": [np.array(["a", "bc"]), np.array(3), np.zeros((0, 2)), np.ones(2, ">i2,f4")],
+        "scalars": {np.int8(1): np.float32(0.1), Path("key"): np.bool_(True)},
+        "window": deque([1, Path("b")], 5),
+        "lists": defaultdict(list, a=[timedelta(1, 2, 3), datetime(2020, 1, 2, 3), range(1, 9, 2)]),
+        "sets": [{Path("c")}, frozenset([1]), (Path("d"), 2)],
+    }
+
+
+def test_everyday_values_come_back_as_such_and_plain_torch_still_reads_them(tmp_path):
+    def run(log):
+        saver = abreast.init().checkpointer(tmp_path, {"log": log})
+        saver.restore() or saver.save()
+        return repr(log)
+
+    launch(run, everyday_values(), n=1)
+    assert launch(run, {}, n=2) == [repr(everyday_values())] * 2
+    assert launch(run, everyday_values(), n=1) == [repr(everyday_values())]
+    plain = torch.load(tmp_path / "save-000001" / "log.pt", weights_only=True)
+    assert (plain["out"], plain["args"]["lr"], plain["curve"].shape) == ("runs/a", 0.1, (3, 2))
+
+
+def test_what_cannot_be_saved_is_refused_when_the_checkpointer_is_made(tmp_path):
+    def run():
+        optimizer = torch.optim.SGD([{"params": [Parameter(torch.ones(1))], "rule": lambda: 1}])
+        for state in ({"log": {"lock": threading.Lock()}}, {"optimizer": optimizer}):
+            with pytest.raises(CheckpointError, match=r"\['(lock|rule)'\] cannot be saved"):
+                abreast.init().checkpointer(tmp_path / "a", state)
+
+    launch(run, n=2)
+    assert visible(tmp_path) == []
+
+
+def test_nested_values_that_the_script_holds_are_filled_in_place(tmp_path):
+    def run():
+        ema, history, counts, seen = torch.zeros(2), [], np.zeros(2), set()
+        scale, args = Parameter(torch.ones(())), Namespace(rate=0)
+        extra = {"ema": ema, "history": history, "deep": ({"counts": counts}, [seen, scale], args)}
+        saver = abreast.init().checkpointer(tmp_path, {"extra": extra})
+        saver.restore()
+        ema += 1
+        history.append(len(history))
+        counts += 2
+        seen.add(len(seen))
+        scale.data *= 2
+        args.rate += 1
+        saver.save()
+        return ema.tolist(), history, counts.tolist(), seen, scale.item(), args.rate
+
+    launch(run, n=1)
+    assert launch(run, n=2) == [([2, 2], [0, 1], [4, 4], {0, 1}, 4, 2)] * 2
+
+
+def test_values_that_are_one_object_at_the_start_do_not_overwrite_each_other(tmp_path):
+    def run():
+        model, zero, empty = Linear(1, 1, bias=False), torch.zeros(1), []
+        log = {"best": model.state_dict(), "a": empty, "b": empty, "low": zero, "high": zero}
+        saver = abreast.init().checkpointer(tmp_path, {"log": log, "model": model})
+        if not saver.restore():
+            log |= {"best": {"weight": torch.ones(1, 1)}, "a": [1], "b": [2], "high": zero + 5}
+            model.weight.data.fill_(3)
+            saver.save()
+        tensors = model.weight, log["best"]["weight"], log["low"], log["high"]
+        return [tensor.item() for tensor in tensors], log["a"], log["b"]
+
+    assert launch(run, n=1) == launch(run, n=1) == [([3, 1, 0, 5], [1], [2])]
+
+
+def test_a_rollback_clears_an_abandoned_gradient(tmp_path):
+    def run():
+        world, state = build(8)
+        saver = world.checkpointer(tmp_path, state, every=4)
+        for number, batch in enumerate(state["train"]):
+            for x in batch:
+                loss(state["model"], x).backward()
+            if number == 5:
+                saver.restore()
+                continue
+            state["optimizer"].step()
+            state["optimizer"].zero_grad()
+        return state["model"].weight.detach()
+
+    torch.testing.assert_close(launch(run, n=2), [plain_weights(8)] * 2, rtol=0, atol=1e-12)
+
+
+SPLITS = {
+    "random_split": lambda: {"dataset": random_split(range(99), [80, 19])[0]},
+    "rows": lambda: {"dataset": TensorDataset(torch.arange(99)[np.random.permutation(99)[:80]])},
+    "sampler": lambda: {"dataset": range(99), "sampler": SubsetRandomSampler(torch.randperm(80))},
+}
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_split_that_another_seed_would_change_is_refused_with_the_seed(tmp_path, split):
+    def run(seed=None, names=("train", "log")):
+        torch.seed()  # As a new process does.
+        world = abreast.init(seed=seed)
+        state = {"train": world.loader(batch_size=4, **SPLITS[split]()), "log": {}}
+        saver = world.checkpointer(tmp_path, {name: state[name] for name in names})
+        return saver.restore() or (saver.save() and world.seed)
+
+    (seed,) = launch(run, n=1)
+    error = failure(run, n=2)
+    assert isinstance(error, CheckpointError) and f"abreast.init(seed={seed})" in str(error)
+    assert launch(run, seed, n=1) == launch(run, None, ["log"], n=1) == [True]
+
+
+def test_another_seed_is_no_reason_to_refuse_the_same_data(tmp_path):
+    def run():
+        torch.seed()
+        world = abreast.init()
+        torch.manual_seed(1)
+        loader = world.loader(batch_size=4, **SPLITS["random_split"]())
+        saver = world.checkpointer(tmp_path, {"train": loader})
+        return saver.restore() or not saver.save()
+
+    assert launch(run, n=1) + launch(run, n=1) == [False, True]
+
+
+def test_an_entry_that_is_added_later_is_saved_unless_it_missed_the_restore(tmp_path):
+    def run():
+        world, state = build(3)
+        saver = world.checkpointer(tmp_path, state, every=2)
+        state["log"] = {"runs": 0}
+        saver.restore()
+        state["log"]["runs"] += 1
+        fit(state)
+        state["late"] = {}
+        with pytest.raises(ConfigError, match=r"state\['late'\] was added after `restore"):
+            saver.save()
+        return state["log"]["runs"]
+
+    assert launch(run, n=2) + launch(run, n=1) == [1, 1, 2]
+
+
+def test_each_rank_gets_back_the_values_that_were_its_own(tmp_path):
+    def run():
+        world, log = abreast.init(), {"total": torch.zeros(1), "file": None}
+        saver = world.checkpointer(tmp_path, {"log": log, "common": {"a": 1}})
+        with heard() as messages:
+            if not saver.restore():
+                log |= {
+                    "total": torch.tensor([world.rank % 2.0]),
+                    "file": Path(str(world.rank % 2)),
+                }
+                saver.save()
+        return log["total"].item(), log["file"], messages
+
+    expected = [(number, Path(str(number)), []) for number in (0, 1, 0)]
+    assert launch(run, n=3) == launch(run, n=3) == expected
+    (*values, (message,)), other = launch(run, n=2)
+    assert (*values, []) == other == expected[0] and "each had their own ['log']" in message
+
+
+def test_a_scheduler_and_a_meter_at_the_top_of_the_epoch_count_once(tmp_path):
+    def epochs(first, batches, state, record):
+        for _ in range(first, 2):
+            state["schedule"].step()
+            record(None)
+            for batch in batches:
+                step_on(state, batch)
+                record(state["model"].weight.sum().item())
+        return state["model"].weight.detach()
+
+    def run():
+        world, state = build()
+        meter = state["meter"] = world.meter()
+        state["schedule"] = torch.optim.lr_scheduler.ExponentialLR(state["optimizer"], 0.5)
+        world.checkpointer(tmp_path, state, every=8).restore()
+
+        def record(value):
+            meter.reset() if value is None else meter.add({"x": value}, 1 / world.size)
+
+        return epochs(state["train"].epoch, state["train"], state, record), meter.mean()["x"]
+
+    (model, optimizer), values = problem(), []
+    state = {"model": model, "optimizer": optimizer}
+    state["schedule"] = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with heard():
+        weights = epochs(0, [[rows] for rows in ROWS.split(2)], state, values.append)
+    for n in (2, 1):  # The second resumes at step 8.
+        expected = weights, sum(values[-6:]) / 6
+        torch.testing.assert_close(launch(run, n=n)[0], expected, rtol=0, atol=1e-12)

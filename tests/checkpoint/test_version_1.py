@@ -70,6 +70,7 @@ def go_on(folder):
             found["batches"].append(batch.indices)
             for piece in batch:
                 found.setdefault("samples", world.concat(torch.stack(piece, 1)).tolist())
+            state["optimizer"].step()  # A pass that trains nothing would be no epoch.
     return found
 
 

@@ -1,6 +1,7 @@
 """Atomic checkpoints that resume at any number of processes.
 
-Rank 0 alone touches the disk: `layout` is one checkpoint, `directory` a run's checkpoints, and
-`writer` the thread that fills it. All ranks run `checkpointer`, and `keeper` lets them agree on
-when to save.
+All ranks run `checkpointer`, the user's handle, and `saver`, which saves and restores a `state`.
+`schedule` knows when one saver is due, and `coordinator` lets the ranks agree before each batch.
+Rank 0 alone touches the disk: `layout` is one checkpoint, `directory` many, `search` finds the one
+to restore, and `writer` is the thread that adds one.
 """

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from abreast.checkpoint.directory import check_name
+from abreast.checkpoint.filling import Filler, is_learned
 from abreast.data.loader import Loader
 from abreast.errors import ConfigError
 
@@ -45,6 +45,12 @@ def check_state(state: object) -> dict[str, Any]:
 
 def state_of(thing: Any) -> Any:
     return thing.state_dict() if _has_methods(thing) else thing
+
+
+def outline_of(optimizer: Optimizer) -> list[Any]:
+    """Return what its `state_dict` is made of. That of a sharded one is a costly collective."""
+    groups = [{**group, "params": None} for group in optimizer.param_groups]
+    return [groups, list(optimizer.state.values())]
 
 
 def describe(thing: Any) -> dict[str, Any]:
@@ -81,34 +87,28 @@ def differences(thing: Any, saved: Any, then: Mapping[str, Any]) -> Iterator[str
             yield from _of_module(thing, saved)
         else:
             for key in saved:
-                if _is_learned(thing.get(key)):
-                    yield from _of_tensor(key, thing[key], saved[key])
+                yield from _of_learned(key, thing.get(key), saved[key])
 
 
-def load(thing: Any, saved: Any) -> None:
+def in_loading_order(things: Mapping[str, Any]) -> list[str]:
+    """Plain dicts come last, since they may hold tensors that belong to the other things."""
+    return sorted(things, key=lambda name: not _has_methods(things[name]))
+
+
+def load(thing: Any, saved: Any, filler: Filler) -> None:
     if isinstance(thing, (Module, Optimizer, Loader)):
         thing.load_state_dict(saved)
     elif _has_methods(thing):
         thing.load_state_dict(_placed_like(thing.state_dict(), saved))
     else:
         for key, value in saved.items():
-            if _is_learned(thing.get(key)):  # An optimizer holds on to this very tensor.
-                with torch.no_grad():
-                    thing[key].copy_(value)
-            else:
-                thing[key] = _placed_like(thing.get(key), value)
+            thing[key] = filler.fill(thing.get(key), value)
 
 
 def _has_methods(thing: Any) -> bool:
     # A dict whose keys are attributes may answer with a KeyError.
     owner = type(thing) if isinstance(thing, Mapping) else thing
     return all(callable(getattr(owner, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def _is_learned(value: Any) -> bool:
-    if isinstance(value, Parameter):
-        return True
-    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
 
 
 def _placed_like(current: Any, saved: Any) -> Any:
@@ -139,6 +139,18 @@ def _of_module(module: Module, saved: Mapping[str, Any]) -> Iterator[str]:
             if layer not in elastic and attribute != "_extra_state":
                 yield from _of_tensor(key, value, saved[key])
     yield from (f"{key!r} is only in the checkpoint" for key in saved if key not in current)
+
+
+def _of_learned(key: Any, current: Any, saved: Any) -> Iterator[str]:
+    """A parameter cannot be replaced by one that fits, since an optimizer holds on to it."""
+    if is_learned(current):
+        yield from _of_tensor(key, current, saved)
+    elif isinstance(current, Mapping) and isinstance(saved, Mapping):
+        for inner in saved:
+            yield from _of_learned(f"{key}.{inner}", current.get(inner), saved[inner])
+    elif isinstance(current, (list, tuple)) and isinstance(saved, (list, tuple)):
+        for number, pair in enumerate(zip(current, saved, strict=False)):
+            yield from _of_learned(f"{key}.{number}", *pair)
 
 
 def _of_tensor(key: Any, current: Tensor, saved: Any) -> Iterator[str]:

@@ -2,50 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from abreast.answers import Notes
-from abreast.events import Events
-from abreast.scope import Loop
+from abreast.scope import Scope
 from abreast.train.parameters import parameters_of
 
 
 class Unapplied:
     """A gradient that has been stepped with may linger too, and is not worth its room."""
 
-    def __init__(self, events: Events) -> None:
-        self._loops = 0
-        self._loops_at_step: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-        events.loop_ended.listen(self._count)
-        events.step_began.listen(self._mark)
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._first = scope, scope.gradients
+        self._stepped_at: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._loaded: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._loaded_at = -1
+
+    def count_step(self, optimizer: Optimizer) -> None:
+        self._stepped_at[optimizer] = self._scope.gradients
 
     def collect(self, things: Mapping[str, Any]) -> dict[str, list[Tensor | None]]:
-        """Return the gradients of each optimizer that has had a loop since its last step."""
+        """Return the gradients of each optimizer that has had one since its last step."""
         waiting = {
             key: [p.grad if type(p.grad) is Tensor else None for p in parameters_of(thing)]
             for key, thing in things.items()
-            if isinstance(thing, Optimizer) and self._loops_at_step.get(thing, 0) != self._loops
+            if isinstance(thing, Optimizer)
+            and self._stepped_at.get(thing, self._first) != self._scope.gradients
         }
         return {key: found for key, found in waiting.items() if any(g is not None for g in found)}
 
-    def load(self, things: Mapping[str, Any], saved: Mapping[str, Sequence[Tensor | None]]) -> None:
-        for key in things.keys() & saved.keys():
-            if isinstance(things[key], Optimizer):
-                self._loops_at_step[things[key]] = -1
-                for parameter, gradient in zip(parameters_of(things[key]), saved[key], strict=True):
-                    parameter.grad = None if gradient is None else _like(parameter, gradient)
-
-    def _count(self, loop: Loop, notes: Notes) -> None:
-        self._loops += any(notes.about("effect").values())
-
-    def _mark(self, optimizer: object) -> None:
-        self._loops_at_step[optimizer] = self._loops
+    def load(
+        self,
+        things: Mapping[str, Any],
+        parameters: Iterable[Tensor],
+        saved: Mapping[str, Sequence[Tensor | None]],
+    ) -> None:
+        """Leave `parameters` with the saved gradients, and with none that the run has abandoned."""
+        if self._loaded_at != self._scope.gradients:
+            self._loaded.clear()
+        self._loaded_at = self._scope.gradients
+        optimizers = {key: thing for key, thing in things.items() if isinstance(thing, Optimizer)}
+        for parameter in parameters:
+            if id(parameter.grad) not in self._loaded:  # By the checkpointer of its optimizer.
+                parameter.grad = None
+        for key, optimizer in optimizers.items():
+            for parameter in parameters_of(optimizer):
+                parameter.grad = None
+            self._stepped_at[optimizer] = -1 if key in saved else self._scope.gradients
+        for key in optimizers.keys() & saved.keys():
+            for parameter, gradient in zip(parameters_of(optimizers[key]), saved[key], strict=True):
+                if gradient is not None:
+                    parameter.grad = loaded = _like(parameter, gradient)
+                    self._loaded[id(loaded)] = loaded
 
 
 def _like(parameter: Tensor, gradient: Tensor) -> Tensor:

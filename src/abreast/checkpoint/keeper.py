@@ -7,156 +7,273 @@ import hashlib
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
+from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import Any, NamedTuple
+from weakref import WeakSet, WeakValueDictionary
+
+from torch.optim import Optimizer
 
 from abreast import settings
+from abreast.checkpoint import duties
 from abreast.checkpoint.gradients import Unapplied
+from abreast.checkpoint.omissions import name_omissions
 from abreast.checkpoint.preemption import Preemption
+from abreast.checkpoint.saver import Saver, Shared
+from abreast.checkpoint.schedule import Chance
 from abreast.checkpoint.writer import Writer
 from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
 from abreast.comm.watch.watchdog import say
+from abreast.data.loader import Loader
 from abreast.errors import CheckpointError
 from abreast.events import Events
 from abreast.launch import link
 
-if TYPE_CHECKING:
-    from abreast.checkpoint.checkpointer import Checkpointer
-
 _GRACE = 20.0
 _NEXT_BATCH = Call("the checkpointer, in `for batch in loader`")
+_ENLIST = Call("world.checkpointer(...)")
 
 
-class _News(NamedTuple):
+class News(NamedTuple):
     """What a rank has to say before a batch. Only rank 0 knows of more than a signal."""
 
     signal: int | None = None
     due: tuple[int, ...] = ()
+    """The numbers of the savers whose time has come."""
     failure: str | None = None
 
 
 class Keeper:
-    """It does nothing, and listens to nothing, until there is a checkpointer."""
+    """It does nothing until there is a checkpointer.
+
+    Training drives it through `before_batch`, `loader_ran_out` and `before_optimizer_step`.
+    """
 
     def __init__(self, channel: Channel, events: Events, seed: int) -> None:
-        self.channel, self._events, self.seed = channel, events, seed
-        self._writers: dict[Path, Writer] = {}
-        self._on_duty: list[Checkpointer] = []
+        self.channel, self._events, self._seed = channel, events, seed
+        self._writers: WeakValueDictionary[Path, Writer] = WeakValueDictionary()
+        self._failures: dict[Path, str] = {}
+        self._savers: dict[int, Saver] = {}
+        """Those that save by themselves, under numbers that are the same on all ranks."""
+        self._numbers = count()
         self._preemption: Preemption | None = None
         self._pid = os.getpid()
+        self._loaders: WeakSet[Loader] = WeakSet()
+        self._has_seen_a_batch = False
+        self._examined: WeakSet[Optimizer] = WeakSet()
 
     @cached_property
-    def unapplied(self) -> Unapplied:
-        return Unapplied(self._events)
+    def shared(self) -> Shared:
+        return Shared(self.channel, self._seed, Unapplied(self.channel.scope), self._saving)
 
-    def open(self, directory: str | os.PathLike[str]) -> Path:
-        """On rank 0, claim a directory, and return the one path by which it is known."""
+    # What training calls.
+
+    def news(self) -> News | None:
+        """Return what the other ranks must hear before the next batch. It changes nothing."""
+        if not self._savers or self._preemption is None:
+            return None
+        news = News(self._preemption.received)
+        if self.channel.rank == 0:
+            due = tuple(n for n, saver in self._savers.items() if saver.schedule.is_due_by_time())
+            news = News(news.signal, due, next(iter(self._failures.copy().values()), None))
+        return news if any(news) else None
+
+    def before_batch(self, loader: Loader) -> None:
+        """Save, stop or raise, as is due just before `loader` hands out a batch."""
+        if not self._savers or self.channel.scope.alone:
+            return
+        self._loaders.add(loader)
+        self._has_seen_a_batch = True
+        for saver in self._savers.values():
+            saver.follow_state(_NEXT_BATCH)
+            saver.commit()
+            saver.rewind(loader, ran_out=False)
+            if loader.tracker.has_trained:
+                saver.schedule.count_batch()
+
+        heard = self.channel.survey(_NEXT_BATCH, self.news()).values()
+
+        self._act(loader, [news for news in heard if news is not None])
+
+    def loader_ran_out(self, loader: Loader) -> None:
+        if not self.channel.scope.alone:
+            for saver in self._savers.values():
+                saver.commit()
+                saver.rewind(loader, ran_out=True)
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Count the step, and see that it will be saved. This sends no message."""
+        if self._preemption is None or self.channel.scope.alone:
+            return
+        self.shared.unapplied.count_step(optimizer)
+        for saver in self._savers.values():
+            saver.commit()
+            state, schedule = saver.state, saver.schedule
+            if state.has_parameters and not state.is_stepped_by(optimizer):
+                continue
+            if schedule.stepped_at == schedule.made_at:
+                self._claim_early(saver)
+            schedule.count_step()
+            is_stray = schedule.every and not any(x.tracker.is_iterating for x in self._loaders)
+            if is_stray and state.has_parameters and state.things() is not None:
+                schedule.count_stray_step(has_seen_a_batch=self._has_seen_a_batch)
+        if optimizer not in self._examined:
+            self._examine(optimizer)
+
+    # What a checkpointer calls.
+
+    def writer_for(self, directory: str) -> Writer:
+        """On rank 0, return the one writer of a directory, whichever path leads to it."""
         path = Path(os.path.realpath(os.path.expanduser(directory)))
         if sandbox := os.environ.get(settings.CHECKPOINT_SANDBOX):
             path = Path(sandbox, hashlib.sha256(bytes(path)).hexdigest()[:16])
-        if path not in self._writers:
-            self._writers[path] = Writer(path)
-            atexit.unregister(self._at_exit)
-            atexit.register(self._at_exit)
-        self._writers[path].join()
-        self._writers[path].directory.open()
-        return path
+        writer = self._writers.setdefault(path, Writer(path, self._failures))
+        atexit.unregister(self._at_exit)
+        atexit.register(self._at_exit)
+        writer.open()
+        return writer
 
-    def writer(self, directory: Path) -> Writer:
-        return self._writers[directory]
+    def enlist(self, saver: Saver, mapping: Mapping[str, Any]) -> None:
+        """Let `saver`, which was made from `mapping`, save by itself."""
+        if self._preemption is None:
+            grace = settings.seconds("ABREAST_GRACE", settings.variable("ABREAST_GRACE") or _GRACE)
+            self._preemption = Preemption(self.channel.pulse, self.channel.rank, grace, self._join)
+            self._events.batch_due.listen(self.before_batch)  # type: ignore[arg-type]
+            self._events.loader_ran_out.listen(self.loader_ran_out)  # type: ignore[arg-type]
+            self._events.step_began.listen(self.before_optimizer_step)  # type: ignore[arg-type]
+        self._preemption.listen()
+        for earlier in self._savers.values():
+            earlier.state.detach(mapping)
+        self._hold_things(_ENLIST)
+        for number, earlier in list(self._savers.items()):
+            if duties.takes_over(saver, earlier):
+                del self._savers[number]
+            elif duties.are_siblings(saver, earlier):
+                saver.has_sibling = earlier.has_sibling = True
+        self._savers[next(self._numbers)] = saver
+        self._examined.clear()
+
+    def restored(self, saver: Saver, call: Call) -> None:
+        """What `saver` has loaded is no progress for the others that hold it too."""
+        if self.channel.scope.alone or list(self._savers.values()) in ([], [saver]):
+            return
+        things = self._hold_things(call)
+        for other in self._savers.values():
+            if other is not saver and other.state.overlaps(saver.state):
+                other.start_over()
+        del things
+
+    def dismiss(self, saver: Saver) -> None:
+        self._savers = {n: other for n, other in self._savers.items() if other is not saver}
+        if saver.writer and all(
+            other.writer is not saver.writer for other in self._savers.values()
+        ):
+            saver.writer.directory.close()  # Any later save claims it again.
+        saver.release()
+        if self._preemption is not None and not self._savers:
+            self._preemption.stop_listening()
+
+    # Its own affairs.
+
+    def _act(self, loader: Loader, heard: Sequence[News]) -> None:
+        due = [n for n, saver in self._savers.items() if saver.schedule.is_due_by_steps(loader)]
+        if not (due or heard):
+            return
+        if failure := next((news.failure for news in heard if news.failure), None):
+            for path in [path for path, told in self._failures.copy().items() if told == failure]:
+                del self._failures[path]
+            raise CheckpointError(failure)
+        due += [number for news in heard for number in news.due]
+        cause = next((news.signal for news in heard if news.signal), None)
+        chances = duties.chances(list(self._savers.values()), loader)
+        if not (cause or any(self._savers.get(number) in chances for number in due)):
+            return
+        things = self._hold_things(_NEXT_BATCH)
+        if cause:
+            self._stop(loader, chances, signal.Signals(cause))
+            return
+        for saver in (self._savers.get(number) for number in due):
+            if saver is None or saver not in chances:
+                continue
+            if not saver.has_moved(_NEXT_BATCH):
+                saver.schedule.restart_clock()
+            elif chances[saver] is Chance.SURE:
+                saver.save_in_background(_NEXT_BATCH)
+            else:
+                saver.hold(_NEXT_BATCH, loader, is_for_a_signal=False)
+        del things
+
+    def _stop(self, loader: Loader, chances: dict[Saver, Chance], cause: signal.Signals) -> None:
+        """Save what has moved and exit, or return if this batch is no place for that."""
+        assert self._preemption is not None
+        savers = list(self._savers.values())
+        if any(saver.schedule.is_in_a_step_around(loader) for saver in savers):
+            return
+        own = [(saver.is_safe(), duties.only_reads(saver, savers)) for saver in savers]
+        told = dict(zip(savers, self.channel.gather(_NEXT_BATCH, own)[0], strict=True))
+        moved = [saver for saver in savers if not told[saver][1] and saver.has_moved(_NEXT_BATCH)]
+        unsaved = [saver for saver in moved if not told[saver][0]]
+        elsewhere = [saver for saver in unsaved if saver not in chances]
+        if elsewhere and not any(saver in chances for saver in moved):
+            return
+        needed = [s for s in duties.fullest([s for s in moved if s in chances]) if s in unsaved]
+        if any(chances[saver] is Chance.IF_IT_TRAINS for saver in needed):
+            for saver in needed:
+                saver.hold(_NEXT_BATCH, loader, is_for_a_signal=True)
+            return
+        with self._preemption.put_off():
+            for saver in moved:
+                if saver in needed:
+                    saver.save(_NEXT_BATCH, None, at_a_batch=True)
+                elif saver not in unsaved:
+                    saver.wait(_NEXT_BATCH)
+            if self.channel.rank == 0:
+                saved = [saver for saver in moved if saver in needed or saver not in unsaved]
+                reports = [f"{saver.last_saved} is saved in {saver.directory}" for saver in saved]
+                for report in reports or ["there is nothing new to save"]:
+                    say(f"stopping for {cause.name}: {report}.")
+            self._preemption.answer()
+        raise SystemExit(link.PREEMPTED)
+
+    def _hold_things(self, call: Call) -> list[Any]:
+        """Forget each saver whose things some rank has dropped. The result keeps the rest alive."""
+        things = {number: saver.state.things() for number, saver in self._savers.items()}
+        if things:
+            gone = self.channel.gather(call, [n for n, held in things.items() if held is None])
+            for number in {number for theirs in gone for number in theirs}:
+                self._savers.pop(number).release()
+        return list(things.values())
+
+    def _claim_early(self, saver: Saver) -> None:
+        """A script that trains will save: let a second job learn now that it cannot."""
+        will_save = saver.schedule.every is not None or not saver.has_borrowed
+        writer = saver.writer
+        if writer and will_save and not duties.only_reads(saver, list(self._savers.values())):
+            writer.claim()
+
+    def _examine(self, optimizer: Optimizer) -> None:
+        self._examined.add(optimizer)
+        savers = list(self._savers.values())
+        if self.channel.rank == 0 and any(duties.is_starting(s, optimizer) for s in savers):
+            things = [thing for saver in savers for thing in (saver.state.things() or {}).values()]
+            trackers = {loader: loader.tracker for loader in self._loaders}
+            loaders = [
+                x for x, its in trackers.items() if its.is_iterating and its.pass_has_trained
+            ]
+            name_omissions(things, optimizer, loaders)
 
     @contextmanager
-    def saving(self) -> Iterator[None]:
-        """Announce a pause for a checkpoint, and let nothing cut it short."""
+    def _saving(self) -> Iterator[None]:
         self._events.saving_began.emit()
         try:
             with nullcontext() if self._preemption is None else self._preemption.put_off():
                 yield
         finally:
             self._events.saving_ended.emit()
-
-    def enlist(self, saver: Checkpointer) -> None:
-        """Let `saver` save by itself, in place of an earlier one of the same things."""
-        if self._preemption is None:
-            grace = settings.seconds("ABREAST_GRACE", settings.variable("ABREAST_GRACE") or _GRACE)
-            self._preemption = Preemption(self.channel.pulse, self.channel.rank, grace, self._join)
-            self._events.batch_due.listen(self._on_batch_due)
-            self._events.loader_ran_out.listen(self._on_loader_ran_out)
-        self._preemption.listen()
-        self._on_duty = [
-            *(s for s in self._on_duty if (s.directory, s.names) != (saver.directory, saver.names)),
-            saver,
-        ]
-
-    def dismiss(self, saver: Checkpointer) -> None:
-        self._on_duty = [other for other in self._on_duty if other is not saver]
-        is_needed = any(other.directory == saver.directory for other in self._on_duty)
-        if saver.directory in self._writers and not is_needed:
-            self._writers[saver.directory].directory.close()  # Any later use claims it again.
-        if self._preemption is not None and not self._on_duty:
-            self._preemption.stop_listening()
-
-    def _following(self, loader: object) -> list[Checkpointer]:
-        """Return those for which a batch of `loader` is a place from which a run can go on.
-
-        A batch of another loader is not: it may be an evaluation, in the midst of a step's code.
-        """
-        if self.channel.scope.alone:
-            return []
-        followed = [saver.loader for saver in self._on_duty if saver.loader is not None]
-        if followed and loader not in followed:
-            return []
-        return [saver for saver in self._on_duty if saver.loader in (loader, None)]
-
-    def _on_loader_ran_out(self, loader: object) -> None:
-        for saver in self._following(loader):
-            saver._resume(ran_out=True)
-
-    def _on_batch_due(self, loader: object) -> None:
-        if not (savers := self._following(loader)):
-            return
-        for saver in savers:
-            saver._resume(ran_out=False)
-        # A directory's newest checkpoint must hold all that a restart needs.
-        ranked = sorted(savers, key=lambda saver: (saver.loader is not None, len(saver.names)))
-        fullest = list({saver.directory: saver for saver in ranked}.values())
-
-        assert self._preemption is not None
-        own = _News(self._preemption.received)
-        if self.channel.rank == 0:
-            failures = (writer.take_failure() for writer in self._writers.values())
-            own = own._replace(
-                due=tuple(number for number, saver in enumerate(ranked) if saver._is_due()),
-                failure=next(filter(None, failures), None),
-            )
-        heard = self.channel.survey(_NEXT_BATCH, own if any(own) else None).values()
-        if not any(heard):
-            return
-        news = [_News() if theirs is None else theirs for theirs in heard]
-        if news[0].failure is not None:
-            raise CheckpointError(news[0].failure)
-        if number := next(filter(None, (theirs.signal for theirs in news)), None):
-            self._save_and_exit(fullest, signal.Signals(number), self._preemption)
-        for number in news[0].due:
-            ranked[number]._save(_NEXT_BATCH, None, in_epoch=True, background=True)
-
-    def _save_and_exit(
-        self, savers: list[Checkpointer], cause: signal.Signals, preemption: Preemption
-    ) -> NoReturn:
-        with preemption.put_off():
-            for saver in savers:
-                # Rank 0 may have saved by itself, in `on_main`.
-                if not self.channel.gather(_NEXT_BATCH, saver._is_saved())[0]:
-                    saver._save(_NEXT_BATCH, None, in_epoch=True, background=False)
-                if self.channel.rank == 0:
-                    step = "the run" if saver.loader is None else f"step {saver.loader.step}"
-                    say(f"stopping for {cause.name}: {step} is saved in {saver.directory}.")
-            preemption.answer()
-        raise SystemExit(link.PREEMPTED)
 
     def _join(self) -> None:
         for writer in list(self._writers.values()):
@@ -166,10 +283,9 @@ class Keeper:
         if os.getpid() != self._pid:
             return
         self._join()
-        failures = list(filter(None, (writer.take_failure() for writer in self._writers.values())))
-        for failure in failures:
+        for failure in self._failures.values():
             say(f"CheckpointError: {failure}")
-        if failures:
+        if self._failures:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(AttributeError, OSError, ValueError):
                     stream.flush()

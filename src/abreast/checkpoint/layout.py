@@ -10,10 +10,11 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 import torch
 
@@ -26,6 +27,9 @@ SUFFIX = ".pt"
 OWN = "_abreast"
 """The entry that abreast adds. No name of the user's begins with an underscore."""
 
+EARLIEST_RUN = "unmarked"
+"""The run of every checkpoint whose manifest names none."""
+
 _FILE_NAME = re.compile(r"[^/\0]+\.pt")
 _BLOCK = 2**20
 
@@ -34,7 +38,34 @@ class Damaged(Exception):
     """A folder is not the whole checkpoint that was written. The message says how."""
 
 
-def write(folder: Path, entries: Mapping[str, Any], *, step: int | None, ranks: int) -> None:
+class Label(NamedTuple):
+    """What a manifest says of its checkpoint, apart from the files."""
+
+    step: int | None = None
+    ranks: int = 1
+    run: str = EARLIEST_RUN
+    finite: bool | None = None
+    """Whether the parameters are, if that is known."""
+    keep: int | str | None = None
+    """If set, only a checkpointer with this `keep` may prune it. "all" stands for None."""
+
+
+class Manifest(NamedTuple):
+    files: dict[str, dict[str, Any]]
+    """The size and the checksum of each."""
+    label: Label
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the user's entries."""
+        return [name.removesuffix(SUFFIX) for name in self.files if name != OWN + SUFFIX]
+
+    def is_of(self, run: str, names: Collection[str]) -> bool:
+        """Say whether it belongs to this run, and has just these entries."""
+        return self.label.run == run and set(self.names) == set(names)
+
+
+def write(folder: Path, entries: Mapping[str, Any], label: Label) -> None:
     """Make `folder`, and return once it and all that is in it are on the disk."""
     folder.mkdir()
     manifest = {
@@ -42,8 +73,7 @@ def write(folder: Path, entries: Mapping[str, Any], *, step: int | None, ranks: 
         "version": VERSION,
         "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "torch": str(torch.__version__),
-        "ranks": ranks,
-        "step": step,
+        **label._asdict(),
         "files": {
             name + SUFFIX: _write_entry(folder / (name + SUFFIX), state)
             for name, state in entries.items()
@@ -68,8 +98,8 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def listed_files(folder: Path) -> dict[str, dict[str, Any]]:
-    """Return the manifest's size and checksum for each file, without opening those."""
+def read_manifest(folder: Path) -> Manifest:
+    """Return the manifest, without opening the files that it lists."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except OSError as error:
@@ -92,33 +122,44 @@ def listed_files(folder: Path) -> dict[str, dict[str, Any]]:
     for name, listed in files.items():
         if not _FILE_NAME.fullmatch(name) or not isinstance(listed, dict):
             raise Damaged(f"{MANIFEST} lists {name!r}, which is no file of a checkpoint")
-    return files
+    return Manifest(
+        files, Label(**{key: manifest[key] for key in Label._fields if key in manifest})
+    )
 
 
-def verify(folder: Path) -> list[str]:
-    """Check every byte against the manifest, and return the names of the entries."""
-    files = listed_files(folder)
-    for name, listed in files.items():
-        digest = hashlib.sha256()
+def read(folder: Path, manifest: Manifest, names: Collection[str]) -> dict[str, Any]:
+    """Check every byte against the manifest, and return these entries and `OWN`, on the CPU.
+
+    No code in a file is run. All files are opened first, so that a job that prunes or replaces
+    the checkpoint meanwhile takes nothing away.
+    """
+    with ExitStack() as stack:
+        files: dict[str, IO[bytes]] = {}
         try:
-            if (size := (folder / name).stat().st_size) != listed.get("bytes"):
-                raise Damaged(f"{name} has {size} bytes instead of {listed.get('bytes')}")
-            with open(folder / name, "rb") as file:
-                while block := file.read(_BLOCK):
-                    digest.update(block)
+            for name in manifest.files:
+                files[name] = stack.enter_context(open(folder / name, "rb"))
+            for name, file in files.items():
+                _verify(name, file, manifest.files[name])
         except OSError as error:
             raise _unreadable(folder / name, error) from None
-        if digest.hexdigest() != listed.get("sha256"):
-            raise Damaged(f"{name} does not match its checksum")
-    return [name.removesuffix(SUFFIX) for name in files]
+        return {key: _load(folder / (key + SUFFIX), files[key + SUFFIX]) for key in (*names, OWN)}
 
 
-def read(folder: Path, name: str) -> Any:
-    """Return one entry, on the CPU. No code in the file is run."""
-    path = folder / (name + SUFFIX)
+def _verify(name: str, file: IO[bytes], listed: Mapping[str, Any]) -> None:
+    if (size := os.fstat(file.fileno()).st_size) != listed.get("bytes"):
+        raise Damaged(f"{name} has {size} bytes instead of {listed.get('bytes')}")
+    digest = hashlib.sha256()
+    while block := file.read(_BLOCK):
+        digest.update(block)
+    if digest.hexdigest() != listed.get("sha256"):
+        raise Damaged(f"{name} does not match its checksum")
+
+
+def _load(path: Path, file: IO[bytes]) -> Any:
     try:
+        file.seek(0)
         # Not mapped: an optimizer keeps the tensors that it is given, and `keep` deletes the file.
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=False)
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     except Exception as error:
         raise CheckpointError(
             f"{path} is whole, but torch.load(weights_only=True) does not read it. If it was "

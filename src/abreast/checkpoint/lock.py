@@ -6,7 +6,9 @@ import fcntl
 import os
 import socket
 import time
+import weakref
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from abreast.errors import CheckpointError, warn
@@ -20,7 +22,10 @@ class Lock:
         self._path = directory / ".abreast-lock"
         self._descriptor: int | None = None
         # A forked loader worker would share the lock, and may outlive the job.
-        os.register_at_fork(after_in_child=self.release)
+        os.register_at_fork(after_in_child=partial(_release, weakref.ref(self)))
+
+    def __del__(self) -> None:
+        self.release()
 
     def is_held(self) -> bool:
         """False also if the directory has been deleted since, and the lock with it."""
@@ -39,11 +44,11 @@ class Lock:
                 self.release()
                 raise CheckpointError(
                     f"{self._path.parent} is in use by another job ({holder or 'unknown'}). Two "
-                    "jobs would delete each other's checkpoints: end that one, or give this one "
-                    "a directory of its own. To only read one, use torch.load on its files."
+                    "jobs cannot save in one place: end that one, or give this one a directory "
+                    "of its own."
                 )
             time.sleep(0.05)
-        with suppress(OSError):  # On a full disk, a restore must still work.
+        with suppress(OSError):  # The disk may be full.
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
 
@@ -64,3 +69,8 @@ class Lock:
                 "uses it would not be noticed."
             )
         return True
+
+
+def _release(reference: weakref.ref[Lock]) -> None:
+    if (lock := reference()) is not None:
+        lock.release()

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import io
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from itertools import count, repeat
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
+from abreast.checkpoint import stand_ins
+from abreast.checkpoint.stand_ins import Types
 from abreast.comm.codec import is_plain
 from abreast.errors import CheckpointError
 
 _MAPPINGS = (dict, OrderedDict, Counter)
 _LONGEST_INT = 2000  # Bits. Longer ones take a pickle instruction that the reader lacks.
+
+
+class Staged(NamedTuple):
+    entries: dict[str, Any]
+    types: dict[str, Types]
+    """For each entry that holds stand-ins, what they stand for."""
+    parameters: list[Tensor]
+    """The tensors in `entries` that are parameters."""
 
 
 class Stage:
@@ -24,30 +35,96 @@ class Stage:
     def __init__(self) -> None:
         self._buffers: dict[Hashable, list[Tensor]] = {}
 
-    def prepare(self, states: Mapping[str, Any], *, copy: bool) -> dict[str, Any]:
+    def prepare(
+        self, states: Mapping[str, Any], *, copy: bool, parameters: Collection[Tensor] = ()
+    ) -> Staged:
         """Return `states` on the CPU, valid until the next call.
 
         With `copy`, it shares no memory with them, so training can go on while it is written.
         """
-        walk = _Walk(self._buffers, copy)
-        prepared = {}
-        with torch.inference_mode(False), torch.no_grad():
-            for name, state in states.items():
-                if isinstance(state, Mapping) and type(state) not in _MAPPINGS:
-                    state = dict(state)
-                try:
-                    prepared[name] = walk.convert(state, name)
-                except RecursionError:
-                    raise CheckpointError(f"{name} cannot be saved: it contains itself.") from None
+        walk = _Copying(self._buffers, copy)
+        entries, types = walk.convert_all(states)
         if copy:
             self._buffers = walk.used
-        return prepared
+        return Staged(entries, types, walk.copies_of(parameters))
 
     def release(self) -> None:
         self._buffers = {}
 
 
+def rehearse(states: Mapping[str, Any]) -> dict[str, Any]:
+    """Raise what saving `states` would. Return them as saved, but with the tensors left as is."""
+    return _Walk().convert_all(states)[0]
+
+
 class _Walk:
+    def convert_all(self, states: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Types]]:
+        entries, types = {}, {}
+        with torch.inference_mode(False), torch.no_grad():
+            for name, state in states.items():
+                if isinstance(state, Mapping) and type(state) not in _MAPPINGS:
+                    state = dict(state)
+                try:
+                    entries[name], found = self._convert(state, name)
+                except RecursionError:
+                    raise CheckpointError(f"{name} cannot be saved: it contains itself.") from None
+                if found:
+                    types[name] = found
+        return entries, types
+
+    def _convert(self, value: Any, path: str) -> tuple[Any, Types | None]:
+        kind = type(value)
+        if value is None or kind in (bool, float, str):
+            return value, None
+        if kind is int and value.bit_length() < _LONGEST_INT:
+            return value, None
+        if kind in (Tensor, torch.nn.Parameter) and is_plain(value):
+            return self._tensor(value), None
+        if kind in (list, tuple, set):
+            items, types = self._convert_each("items", value, (f"{path}[{i}]" for i in count()))
+            if kind is set and types:  # Types go by position, which a set does not keep.
+                return items, {**types, "type": "set"}
+            return kind(items), types
+        if kind in _MAPPINGS:
+            return self._mapping(value, path)
+        if isinstance(value, Tensor):
+            return self._rare_tensor(value, path), None
+        if (found := stand_ins.stand_in_for(value)) is None:
+            return _read_back(value, path), None
+        if isinstance(found[0], Tensor):  # It is a copy already.
+            return found
+        plain, inner = self._convert(found[0], path)
+        return plain, {**(inner or {}), **found[1]}
+
+    def _convert_each(
+        self, part: str, values: Iterable[Any], paths: Iterable[str]
+    ) -> tuple[list[Any], Types]:
+        pairs = list(map(self._convert, values, paths))
+        types = {position: found for position, (_, found) in enumerate(pairs) if found}
+        return [plain for plain, _ in pairs], {part: types} if types else {}
+
+    def _mapping(self, value: dict[Any, Any], path: str) -> tuple[Any, Types]:
+        keys, of_keys = self._convert_each("keys", value, repeat(f"a key of {path}"))
+        paths = (f"{path}[{key!r}]" for key in value)
+        items, of_items = self._convert_each("items", value.values(), paths)
+        try:
+            result = type(value)(dict(zip(keys, items, strict=True)))
+        except TypeError:
+            result = {}
+        if len(result) != len(value):
+            raise CheckpointError(f"{path} cannot be saved with such keys. Use strings or numbers.")
+        if type(value) is OrderedDict:  # A module's holds its layers' versions in an attribute.
+            vars(result).update(self._convert(vars(value), f"vars({path})")[0])
+        return result, of_keys | of_items
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _rare_tensor(self, tensor: Tensor, path: str) -> Any:
+        return None if is_lazy(tensor) else _read_back(tensor, path)
+
+
+class _Copying(_Walk):
     def __init__(self, spare: dict[Hashable, list[Tensor]], copy: bool) -> None:
         self._spare = {kind: list(buffers) for kind, buffers in spare.items()}
         self._copy = copy
@@ -55,32 +132,15 @@ class _Walk:
         self._lent: set[int] = set()
         self.used: dict[Hashable, list[Tensor]] = defaultdict(list)
 
-    def convert(self, value: Any, path: str) -> Any:
-        kind = type(value)
-        if value is None or kind in (bool, float, str):
-            return value
-        if kind is int and value.bit_length() < _LONGEST_INT:
-            return value
-        if kind in (Tensor, torch.nn.Parameter) and is_plain(value):
-            return self._tensor(value)
-        if kind in (list, tuple, set):
-            return kind(self.convert(item, f"{path}[{i}]") for i, item in enumerate(value))
-        if kind in _MAPPINGS:
-            result: dict[Any, Any] = kind()
-            for key, item in value.items():
-                result[self.convert(key, f"a key of {path}")] = self.convert(
-                    item, f"{path}[{key!r}]"
-                )
-            if kind is OrderedDict:  # A module's holds its layers' versions in an attribute.
-                vars(result).update(self.convert(vars(value), f"vars({path})"))
-            return result
-        if isinstance(value, (np.number, np.bool_, np.str_, np.bytes_)):
-            value = value.item()
-        return _read_back(value, path)
+    def copies_of(self, tensors: Collection[Tensor]) -> list[Tensor]:
+        return [self._done[place] for place in map(_place, tensors) if place in self._done]
+
+    def _rare_tensor(self, tensor: Tensor, path: str) -> Any:
+        return _read_back(tensor, path)
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         kind = tensor.dtype, tensor.shape, tensor.stride()
-        place = tensor.device, tensor.data_ptr(), tensor.is_conj(), tensor.is_neg(), kind
+        place = _place(tensor)
         if place not in self._done:  # Tied weights stay tied, and are copied once.
             if not self._copy and self._lend(tensor):
                 self._done[place] = tensor.detach()
@@ -102,6 +162,11 @@ class _Walk:
         return True
 
 
+def _place(tensor: Tensor) -> Hashable:
+    kind = tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.device, tensor.data_ptr(), tensor.is_conj(), tensor.is_neg(), kind
+
+
 def _read_back(value: Any, path: str) -> Any:
     """Copy a rare kind of value by way of the real reader, which alone knows what it accepts."""
     cause = None
@@ -120,8 +185,6 @@ def _read_back(value: Any, path: str) -> Any:
 
 
 def _advice(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return "Keep it as a tensor (`torch.from_numpy(array)`) or a list (`array.tolist()`)."
     if hasattr(value, "state_dict"):
         return "Give it a name of its own in the checkpointer's state."
-    return "Keep whole tensors, numbers and strings, in plain dicts, lists, tuples and sets."
+    return "Keep whole tensors, arrays, numbers, strings and paths, in dicts, lists and tuples."

@@ -2,45 +2,72 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from abreast.checkpoint import layout
 from abreast.checkpoint.directory import Directory
+from abreast.checkpoint.finite import are_finite
+from abreast.checkpoint.layout import Label
 from abreast.errors import CheckpointError
 
 
 class Job(NamedTuple):
     name: str | None
     entries: Mapping[str, Any]
-    step: int | None
-    ranks: int
+    parameters: Sequence[Tensor]
+    """Those among the entries that decide whether the checkpoint is finite."""
+    label: Label
     keep: int | None
 
 
 class Writer:
-    def __init__(self, path: Path) -> None:
-        self.directory = Directory(path)
-        self._thread: threading.Thread | None = None
-        self._failure: str | None = None
+    """`failures` has, for each directory, why its last write failed, until that is told."""
 
-    def write(self, job: Job, *, background: bool) -> Path:
-        """Return where the checkpoint is, or will be. `finish` must have been called before."""
+    def __init__(self, path: Path, failures: dict[Path, str]) -> None:
+        self.directory, self._failures = Directory(path), failures
+        self._thread: threading.Thread | None = None
+
+    def open(self) -> None:
+        """Make the directory if it is missing. One that can only be read is good for restoring."""
+        path = self.directory.path
         try:
-            target = self.directory.plan(job.name, job.step)
+            self.directory.make()
+            os.scandir(path).close()
         except OSError as error:
-            raise CheckpointError(self._explain(job, error)) from None
-        if background:
-            # No daemon, so that Python waits for it even where it runs no exit functions.
-            self._thread = threading.Thread(
-                target=self._run, args=(job, target), name="abreast checkpoint", daemon=False
-            )
-            self._thread.start()
-        else:
-            self._run(job, target)
-            self.finish()
+            reason = "it is a file" if error.errno == errno.EEXIST else error.strerror
+            raise CheckpointError(f"{path} cannot hold checkpoints: {reason}.") from None
+
+    def claim(self) -> None:
+        """Take the directory ahead of the first save, to learn early if that would fail."""
+        self.join()
+        try:
+            self.directory.claim()
+        except (OSError, CheckpointError) as error:
+            self._fail(None, error)
+
+    def write(self, job: Job) -> Path:
+        """Return the checkpoint's folder once it is durable."""
+        self.finish()
+        target = self._run(job)
+        self.finish()
+        assert target is not None
         return target
+
+    def start(self, job: Job) -> None:
+        """Write in the background."""
+        self.join()
+        # No daemon, so that Python waits for it even where it runs no exit functions.
+        self._thread = threading.Thread(
+            target=self._run, args=[job], name="abreast checkpoint", daemon=False
+        )
+        self._thread.start()
 
     def join(self) -> None:
         """Wait for the write under way. Any thread may."""
@@ -50,28 +77,28 @@ class Writer:
     def finish(self) -> None:
         """Wait for the write under way, and raise if the last one failed."""
         self.join()
-        if (failure := self.take_failure()) is not None:
+        if (failure := self._failures.pop(self.directory.path, None)) is not None:
             raise CheckpointError(failure)
 
-    def take_failure(self) -> str | None:
-        """Say once why the last write failed, if it is known by now that it did."""
-        if (failure := self._failure) is not None:
-            self._failure = None
-        return failure
-
-    def _run(self, job: Job, target: Path) -> None:
+    def _run(self, job: Job) -> Path | None:
         try:
-            self.directory.publish(target, job.entries, step=job.step, ranks=job.ranks)
+            target = self.directory.plan(job.name, job.label.step)
+            label = job.label._replace(finite=are_finite(job.parameters))
+            self.directory.publish(target, job.entries, label)
             if job.name is None and job.keep is not None:
-                self.directory.prune(job.keep)
+                self.directory.prune(label.run, job.entries.keys() - {layout.OWN}, job.keep)
         except Exception as error:
-            self._failure = self._explain(job, error)
+            self._fail(job.label.step, error)
+            return None
+        return target
 
-    def _explain(self, job: Job, error: Exception) -> str:
-        which = "" if job.step is None else f" of step {job.step}"
+    def _fail(self, step: int | None, error: Exception) -> None:
+        path, which = self.directory.path, "" if step is None else f" of step {step}"
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        return (
-            f"rank 0 could not write the checkpoint{which} in {self.directory.path}: {reason}. "
-            "The earlier checkpoints are intact. The directory must be writable, with room for "
-            "one more checkpoint than it keeps."
+        self._failures[path] = (
+            str(error)
+            if isinstance(error, CheckpointError)
+            else f"rank 0 could not write the checkpoint{which} in {path}: {reason}. The earlier "
+            "checkpoints are intact. The directory must be writable, with room for one more "
+            "checkpoint than it keeps."
         )

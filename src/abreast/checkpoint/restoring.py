@@ -1,0 +1,96 @@
+"""Load what a checkpoint holds into the things on every rank, or say why it does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from abreast.checkpoint import digests, entries
+from abreast.checkpoint.filling import Filler
+from abreast.comm.channel import Channel
+from abreast.comm.fingerprint import Call
+from abreast.data.loader import Loader
+from abreast.errors import CheckpointError, call_site, name_ranks
+
+_MOST_DIFFERENCES = 8
+
+
+def describe_data(things: Mapping[str, Any]) -> dict[str, str]:
+    return {key: digests.of_data(t) for key, t in things.items() if isinstance(t, Loader)}
+
+
+def require_same_data(
+    folder: Path, own: Mapping[str, Any], seed: int, data: dict[str, str]
+) -> None:
+    """Refuse a dataset that was drawn from another seed, as by `random_split`.
+
+    Another seed does no harm by itself, since the random state is restored. Nor does other data
+    with the same seed, which the script must have meant.
+    """
+    then, described = own.get("seed", seed), own.get("data", {})
+    others = [key for key in data if described.get(key, data[key]) != data[key]]
+    if then != seed and others:
+        raise CheckpointError(
+            f"{folder} was saved by a run with seed {then}. This one has seed {seed}, and the "
+            f"loader {others[0]!r} has other samples, as happens with random_split. It would train "
+            "on what that run held out. Nothing was changed. Start with that run's seed:\n\n"
+            f"    world = abreast.init(seed={then})"
+        )
+
+
+def require_fit(
+    channel: Channel,
+    call: Call,
+    folder: Path,
+    things: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    described: Mapping[str, Any],
+) -> None:
+    found = [
+        f"  {key}: {difference}"
+        for key, thing in things.items()
+        for difference in entries.differences(thing, saved[key], described[key])
+    ]
+    if more := len(found[_MOST_DIFFERENCES:]):
+        found[_MOST_DIFFERENCES:] = [f"  and {more} more"]
+    if complaint := _first_complaint(channel, call, "\n".join(found)):
+        raise CheckpointError(
+            f"{folder} does not fit the state of {complaint[0]} at {call_site()}:\n\n"
+            f"{complaint[1]}\n\nNothing was changed. Build the same things as the run that "
+            "saved it, or use another directory."
+        )
+
+
+def load(
+    channel: Channel, call: Call, folder: Path, things: Mapping[str, Any], saved: dict[str, Any]
+) -> CheckpointError | None:
+    """Empty `saved` into the things. Return the error to raise, if that went only part way."""
+    modules = [thing for thing in things.values() if isinstance(thing, Module)]
+    taken: list[Tensor] = [t for m in modules for t in (*m.parameters(), *m.buffers())]
+    filler, problem, cause = Filler(taken), "", None
+    for key in entries.in_loading_order(things):
+        try:
+            entries.load(things[key], saved.pop(key), filler)
+        except Exception as error:
+            problem, cause = f"{key} raised {type(error).__name__}: {error}", error
+            break
+    if not (complaint := _first_complaint(channel, call, problem)):
+        return None
+    torn = CheckpointError(
+        f"{folder} was only partly restored, because on {complaint[0]}, {complaint[1]}\n\n"
+        "The run cannot train or save from this mixed state. The checkpoint is unchanged."
+    )
+    torn.__cause__ = cause
+    return torn
+
+
+def _first_complaint(channel: Channel, call: Call, own: str) -> tuple[str, str] | None:
+    """Return the ranks that have it and the complaint, on all ranks, if any has one."""
+    complaints = channel.gather(call, own)
+    if (first := next(filter(None, complaints), None)) is None:
+        return None
+    return name_ranks(r for r, theirs in enumerate(complaints) if theirs == first), first
