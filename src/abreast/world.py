@@ -357,11 +357,11 @@ class World:
         """Return a checkpointer. From now on, SIGTERM and SIGUSR1 save before they end the run.
 
         Args:
-            directory: Only rank 0 needs to see it, and only one job can use it at a time.
+            directory: Only rank 0 needs to see it, and only one job can save there at a time.
             state: Names for objects with `state_dict` and `load_state_dict`, or for plain dicts,
                 which are updated in place. Random state is always included.
-            every: Save in the background at this many steps of the first loader in `state`, or
+            every: Save in the background at this many steps of the loader that trains, or
                 after this much time.
-            keep: How many unnamed checkpoints to keep, or None for all.
+            keep: How many of this run's unnamed checkpoints to keep, or None for all.
         """
         return Checkpointer(self._keeper, directory, state, every=every, keep=keep)

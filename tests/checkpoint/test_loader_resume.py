@@ -32,7 +32,6 @@ class Run:
         state = {"model": self.model, "optimizer": self.optimizer, "train": self.train, **extra}
         state["kept"] = self._kept
         self.saver = world.checkpointer(folder, state, every=every, keep=None)
-        self.train.tracker.mark_training()
         self.saver.restore()
 
     @property
@@ -187,7 +186,11 @@ SCRIPTS = {
         (saves_on_the_last_batch_and_peeks, None, 24),
         (skips_the_last_batch, None, 20),
     ],
-    "fetch ahead": [(takes_four_at_a_time, 10, 24), (keeps_one_ahead, 5, 24)],
+    "fetch ahead": [
+        (takes_four_at_a_time, 10, 24),
+        (keeps_one_ahead, 5, 24),
+        (keeps_one_ahead, 6, 24),
+    ],
     "zip": [(zips_it_with_itself, 9, 24)],
     "map": [(maps_and_evaluates, 4, 28), (partial(maps_and_evaluates, save=True), None, 28)],
 }

@@ -59,6 +59,8 @@ class Pass:
     """The gradients and optimizer steps there had been when it was last looked at."""
     has_trained: bool = False
     handed: int = 0
+    left_behind: int = 0
+    """The step after the last batch whose successor was asked for."""
     has_looped: bool = False
     latest: Cursor | None = None
     """The place after its last batch done."""
@@ -207,7 +209,7 @@ class Tracker:
         current.has_looped = True
         if current.latest is None or after.step > current.latest.step:
             self._advance(current, after)
-        elif after.step > self._saved.step and (after is not current.latest or current.end):
+        elif self._saved.step < after.step <= current.left_behind:
             self._fetches_ahead = True
         if current.is_open or self._work() != current.work:
             self._notice_training(current)
@@ -223,6 +225,7 @@ class Tracker:
                 return
             current.is_open, self._cursor = True, after
             self._open.append(current)
+        current.left_behind = after.step
         if current.latest is not after:
             self._advance(current, after)
         has_worked = self._work() != current.work
