@@ -146,7 +146,7 @@ class Loader:
             warn(f"world.batches was saved with {then} processes: with {now} it cannot be exact.")
         carried = saved_state.carried_of(state, self._carried, rank)
         cursor = saved_state.cursor_of(state, self._source, carried)
-        self.tracker.load(cursor, dict(state.get("looks", {})), state.get("trains", False))
+        self.tracker.load(cursor, state)
         self._draws, self._generator_at_load = state.get("drawn") is not None, upcoming()
         self._undone = None
         if cursor.beginning is None:

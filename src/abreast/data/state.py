@@ -33,8 +33,7 @@ def make(
         "source": source.identity(),
         "drawn": list(cursor.draw or ()) if draws else None,
         "begun": cursor.beginning is not None,
-        "trains": tracker.trains,
-        "looks": tracker.looks_to_save(),
+        **tracker.habits(),
         "earlier_seeds": cursor.beginning.earlier_seeds if cursor.beginning else [],
         "carried": {rank if is_divided else 0: carried} if carried else {},
     }

@@ -9,6 +9,7 @@ Nothing says beforehand which a pass will be, so each moves `cursor`, and a look
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -134,9 +135,12 @@ class Tracker:
         self._cursor = self._saved = self._before_looks = cursor
         self._last = None
 
-    def load(self, cursor: Cursor, looks: dict[str, int], trains: bool) -> None:
+    def load(self, cursor: Cursor, habits: Mapping[str, Any]) -> None:
         self.move_to(cursor)
-        self.looks, self.trains = looks, self.trains or trains
+        self.looks = dict(habits.get("looks", {}))
+        self.trains = self.trains or habits.get("trains", False)
+        self._training_line = habits.get("training_line")
+        self._fetches_ahead = habits.get("fetches_ahead", False)
         self.loads += 1
         self._is_just_loaded = True
 
@@ -155,10 +159,16 @@ class Tracker:
             is_over = is_over or self.has_epochs or saved.place.epoch > 0
         return self._cursor.next_epoch() if is_over else saved
 
-    def looks_to_save(self) -> dict[str, int]:
-        """In mid-epoch, the line that trains must find its place again, even if it also looks."""
+    def habits(self) -> dict[str, Any]:
+        """Return how the script uses the loader, which a resumed run must know from its start."""
+        # In mid-epoch, the line that trains must find its place again, even if it also looks.
         training = self._training_line if self._saved.place.position else None
-        return {line: times for line, times in self.looks.items() if line != training}
+        return {
+            "trains": self.trains,
+            "looks": {line: times for line, times in self.looks.items() if line != training},
+            "training_line": self._training_line,
+            "fetches_ahead": self._fetches_ahead,
+        }
 
     def _went_on_since(self, batches: int) -> bool:
         return bool(self._open) or (not self._cursor.is_spent and self._ended_at >= batches)
