@@ -138,6 +138,23 @@ def test_nan_neither_replaces_a_named_checkpoint_nor_passes_for_a_fresh_start(tm
     assert "step-10: its parameters are not finite" in str(failure(run, tmp_path, 11, n=1))
 
 
+def test_divergence_is_seen_in_a_layer_that_came_later_and_is_saved_as_a_copy(tmp_path):
+    def main():
+        model = torch.nn.Sequential()
+        model.register_state_dict_post_hook(
+            lambda _, state, *rest: state.update({k: v.clone() for k, v in state.items()})
+        )
+        saver = abreast.init().checkpointer(tmp_path, {"model": model}, keep=1)
+        model.append(torch.nn.Linear(1, 1))
+        for value in (2, torch.inf):
+            torch.nn.init.constant_(model[0].bias, value)
+            saver.save()
+        saver.restore()
+        return model[0].bias.item()
+
+    assert launch(main, n=1) == [2]
+
+
 def test_a_parameter_that_was_never_finite_is_no_divergence(tmp_path):
     def main():
         mask = torch.nn.ParameterList([torch.tensor([0, -torch.inf]), torch.full((9,), 3e38)])

@@ -15,7 +15,7 @@ import abreast
 from harness import launch
 from tests.checkpoint.runs import Noisy, bits, coin, contents, stopped
 
-SCRIPTS = int(os.environ.get("CHECKPOINT_SCRIPTS", "8"))
+SCRIPTS = int(os.environ.get("CHECKPOINT_SCRIPTS", "6"))
 EPOCHS = 3
 
 

@@ -16,12 +16,18 @@ from tests.checkpoint.runs import (
     build,
     fit,
     heard,
+    loss,
     plain_weights,
     step_on,
     steps_in,
     stopped,
     visible,
 )
+
+
+def run_and_resume(main, steps):
+    for n in (2, 1):  # The second goes on from the last periodic save of the first.
+        torch.testing.assert_close(launch(main, n=n)[0], plain_weights(steps), rtol=0, atol=1e-12)
 
 
 def test_a_validation_loader_may_be_listed_first(tmp_path):
@@ -36,9 +42,25 @@ def test_a_validation_loader_may_be_listed_first(tmp_path):
                 list(batch)
         return state["model"].weight.detach()
 
-    for n in (2, 1):  # The second resumes at step 10.
-        torch.testing.assert_close(launch(main, n=n)[0], plain_weights(12), rtol=0, atol=1e-12)
-        assert steps_in(tmp_path) == [5, 10]
+    run_and_resume(main, 12)
+    assert steps_in(tmp_path) == [5, 10]
+
+
+def test_no_save_comes_between_a_backward_pass_and_its_step(tmp_path):
+    def main():
+        world, state = build(6)
+        valid = world.loader(ROWS, 4)
+        world.checkpointer(tmp_path, {"valid": valid, **state}, every=2).restore()
+        for batch in state["train"]:
+            for rows in batch:
+                loss(state["model"], rows).backward()
+            for other in valid:
+                list(other)
+            step_on(state, [])
+        return state["model"].weight.detach()
+
+    run_and_resume(main, 6)
+    assert steps_in(tmp_path) == [2, 4]
 
 
 def test_each_of_two_phases_saves_at_its_own_loader(tmp_path):

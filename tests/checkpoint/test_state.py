@@ -432,6 +432,7 @@ def test_an_entry_that_is_added_later_is_saved_unless_it_missed_the_restore(tmp_
         world, state = build(3)
         saver = world.checkpointer(tmp_path, state, every=2)
         state["log"] = {"runs": 0}
+        world.on_main(saver.save, "start")
         saver.restore()
         state["log"]["runs"] += 1
         fit(state)

@@ -48,11 +48,7 @@ class Checkpointer:
         """Where the checkpoints are, as rank 0 sees it."""
         if not self._is_solo:
             coordinator.enlist(saver, state)
-        # The saver may outlive this object, and must not keep the script's models alive then.
-        self._dropped = weakref.finalize(
-            self, saver.release if self._is_solo else saver.state.loosen
-        )
-        self._dropped.atexit = False
+        weakref.finalize(self, _let_go, weakref.ref(saver), self._is_solo).atexit = False
 
     def __repr__(self) -> str:
         names = ", ".join(self._saver.state.names) or "nothing"
@@ -131,3 +127,9 @@ class Checkpointer:
                 f"{name} at {call_site()} is inside a function that each rank runs by "
                 "itself, such as that of world.map. Call it on every rank, outside."
             )
+
+
+def _let_go(reference: weakref.ref[Saver], is_solo: bool) -> None:
+    """A saver may outlive its checkpointer, and must not keep the script's models alive then."""
+    if (saver := reference()) is not None:
+        saver.release() if is_solo else saver.state.loosen()

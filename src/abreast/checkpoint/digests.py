@@ -19,7 +19,7 @@ from abreast.comm.codec import is_plain, raw
 from abreast.data.loader import Loader
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SAMPLES, _DEEPEST, _MOST_PARTS = 32, 5, 2000
+_SAMPLES, _DEEPEST, _MOST_PARTS = 32, 5, 10_000
 
 
 def of_state(plain: Any) -> str:
@@ -48,10 +48,11 @@ def of_data(loader: Loader) -> str:
     It loads no sample, and takes no longer for a larger dataset.
     """
     parts = islice(_parts([loader.dataset, *loader.samplers], _DEEPEST), _MOST_PARTS)
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+    return hashlib.sha256(b"\0".join(filter(None, parts))).hexdigest()[:16]
 
 
 def _parts(value: Any, depth: int, *, is_listed: bool = False) -> Iterator[bytes]:
+    yield b""  # So that the limit on parts is one on the search too.
     if isinstance(value, Tensor):
         if _is_readable(value) and value.numel() > 1:
             picks = np.unravel_index(_spread(value.numel()), value.shape)
@@ -68,8 +69,7 @@ def _parts(value: Any, depth: int, *, is_listed: bool = False) -> Iterator[bytes
         held = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
         for key, inner in islice(held.items(), _SAMPLES):
             # Hugging Face's tables keep their rows elsewhere, and a sum of their own.
-            counts = key == "_fingerprint" or (is_listed and held is value)
-            yield from _parts(inner, depth - 1, is_listed=counts)
+            yield from _parts(inner, depth - 1, is_listed=is_listed or key == "_fingerprint")
 
 
 def _spread(length: int) -> list[int]:

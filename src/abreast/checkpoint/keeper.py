@@ -253,7 +253,7 @@ class Keeper:
         will_save = saver.schedule.every is not None or not saver.has_borrowed
         writer = saver.writer
         if writer and will_save and not duties.only_reads(saver, list(self._savers.values())):
-            writer.claim()
+            writer.claim(must_be_writable=saver.schedule.every is not None)
 
     def _examine(self, optimizer: Optimizer) -> None:
         self._examined.add(optimizer)

@@ -95,6 +95,7 @@ class Saver:
         self._held_job: Job | None = None
         self._rewind: Rewind | None = None
         self._torn: str | None = None
+        self._is_examined = True
         self._has_tried_restoring = self._is_ready_to_stop = False
         self._saved_at: tuple[int, ...] | None = None
         """The progress of the newest unnamed checkpoint, if that is known to be durable."""
@@ -111,7 +112,7 @@ class Saver:
         states = self._outline()
 
         def open_on_main() -> Path:
-            self._survey(states)
+            self._examine(states)
             self.writer = writer_for()
             return self.writer.directory.path
 
@@ -125,19 +126,18 @@ class Saver:
 
     def follow_state(self, call: Call) -> None:
         """Take up what the script has put into its `state` since the last time."""
-        if not self.state.has_changed():
-            return
-        if self._has_tried_restoring and (added := self.state.new_names()):
-            raise ConfigError(
-                f"state[{added[0]!r}] was added after `restore()`, as found at {call_site()}, so a "
-                "resumed run would start it afresh. Add it before that call."
-            )
-        before = self.state.names
-        self.state.follow()
-        self.schedule.add_loaders()
-        if self.state.names != before or not self.has_saved:
-            states = self._outline()
-            run_on_main(self._channel, call, lambda: self._survey(states))
+        if self.state.has_changed():
+            if self._has_tried_restoring and (added := self.state.new_names()):
+                raise ConfigError(
+                    f"state[{added[0]!r}] was added after `restore()`, as found at {call_site()}, "
+                    "so a resumed run would start it afresh. Add it before that call."
+                )
+            self.state.follow()
+            self.schedule.add_loaders()
+            self._is_examined = False
+        if not self._is_examined and not self._channel.scope.alone:
+            self._is_examined, states = True, self._outline()
+            run_on_main(self._channel, call, lambda: self._examine(states))
 
     # Saving
 
@@ -256,7 +256,8 @@ class Saver:
                 staged = stage.prepare(states, copy=copy, parameters=self._watched_parameters())
                 staged.entries[layout.OWN]["types"] = staged.types
                 keep = "all" if self.keep is None else self.keep if self.has_sibling else None
-                label = Label(step, ranks, self._run, keep=keep)
+                finite = are_finite(p for p in staged.unseen if p.requires_grad)
+                label = Label(step, ranks, self._run, finite, keep)
                 return then(
                     self._writer(), Job(name, staged.entries, staged.parameters, label, self.keep)
                 )
@@ -391,7 +392,7 @@ class Saver:
             for key, thing in self._things().items()
         }
 
-    def _survey(self, states: dict[str, Any]) -> None:
+    def _examine(self, states: dict[str, Any]) -> None:
         rehearse(states)
         self._data = restoring.describe_data(self._things()) | self._data
         if not self.has_saved and self.schedule.stepped_at == self.schedule.made_at:

@@ -27,6 +27,8 @@ class Staged(NamedTuple):
     """For each entry that holds stand-ins, what they stand for."""
     parameters: list[Tensor]
     """The tensors in `entries` that are parameters."""
+    unseen: list[Tensor]
+    """The parameters that are not there as such, as when a `state_dict` makes copies."""
 
 
 class Stage:
@@ -46,7 +48,7 @@ class Stage:
         entries, types = walk.convert_all(states)
         if copy:
             self._buffers = walk.used
-        return Staged(entries, types, walk.copies_of(parameters))
+        return Staged(entries, types, *walk.find(parameters))
 
     def release(self) -> None:
         self._buffers = {}
@@ -132,8 +134,10 @@ class _Copying(_Walk):
         self._lent: set[int] = set()
         self.used: dict[Hashable, list[Tensor]] = defaultdict(list)
 
-    def copies_of(self, tensors: Collection[Tensor]) -> list[Tensor]:
-        return [self._done[place] for place in map(_place, tensors) if place in self._done]
+    def find(self, tensors: Collection[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the copies of those that have one, and the others."""
+        copies = [self._done[place] for place in map(_place, tensors) if place in self._done]
+        return copies, [tensor for tensor in tensors if _place(tensor) not in self._done]
 
     def _rare_tensor(self, tensor: Tensor, path: str) -> Any:
         return _read_back(tensor, path)

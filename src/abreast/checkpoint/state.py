@@ -33,6 +33,11 @@ def reach(things: Iterable[Any]) -> list[Any]:
     return list((found | {id(p): p for module in modules for p in module.parameters()}).values())
 
 
+def _parameters_among(found: list[Any]) -> list[Tensor]:
+    stepped = (p for thing in found if isinstance(thing, Optimizer) for p in parameters_of(thing))
+    return list({id(p): p for p in (*filter(is_learned, found), *stepped)}.values())
+
+
 def _inside(thing: Any) -> Iterable[Any]:
     if isinstance(thing, (Tensor, Module, Loader, LRScheduler)):
         return ()
@@ -73,7 +78,8 @@ class State:
         return next((name for name, held in self._loaders.items() if held() is loader), None)
 
     def parameters(self) -> list[Tensor]:
-        return list(self._parameters.values())
+        """Return the present ones: a model may have gained some since it came into the state."""
+        return _parameters_among(reach((self.things() or {}).values()))
 
     def has(self, optimizer: Optimizer) -> bool:
         return optimizer in self._optimizers
@@ -140,10 +146,7 @@ class State:
         self._loaders = {k: weakref.ref(v) for k, v in things.items() if isinstance(v, Loader)}
         found = reach(things.values())
         self._optimizers = weakref.WeakSet(thing for thing in found if isinstance(thing, Optimizer))
-        learned = [
-            *filter(is_learned, found),
-            *(p for o in self._optimizers for p in parameters_of(o)),
-        ]
+        learned = _parameters_among(found)
         self._parameters = weakref.WeakValueDictionary({id(p): p for p in learned})
         self._steppers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self.has_loader, self.has_optimizer = bool(self._loaders), bool(self._optimizers)

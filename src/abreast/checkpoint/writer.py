@@ -22,7 +22,7 @@ class Job(NamedTuple):
     name: str | None
     entries: Mapping[str, Any]
     parameters: Sequence[Tensor]
-    """Those among the entries that decide whether the checkpoint is finite."""
+    """Those among the entries that must be finite too, if the label is to say so."""
     label: Label
     keep: int | None
 
@@ -44,13 +44,14 @@ class Writer:
             reason = "it is a file" if error.errno == errno.EEXIST else error.strerror
             raise CheckpointError(f"{path} cannot hold checkpoints: {reason}.") from None
 
-    def claim(self) -> None:
+    def claim(self, *, must_be_writable: bool) -> None:
         """Take the directory ahead of the first save, to learn early if that would fail."""
         self.join()
         try:
             self.directory.claim()
         except (OSError, CheckpointError) as error:
-            self._fail(None, error)
+            if must_be_writable or isinstance(error, CheckpointError):
+                self._fail(None, error)
 
     def write(self, job: Job) -> Path:
         """Return the checkpoint's folder once it is durable."""
@@ -83,7 +84,7 @@ class Writer:
     def _run(self, job: Job) -> Path | None:
         try:
             target = self.directory.plan(job.name, job.label.step)
-            label = job.label._replace(finite=are_finite(job.parameters))
+            label = job.label._replace(finite=job.label.finite and are_finite(job.parameters))
             self.directory.publish(target, job.entries, label)
             if job.name is None and job.keep is not None:
                 self.directory.prune(label.run, job.entries.keys() - {layout.OWN}, job.keep)
