@@ -16,6 +16,7 @@ while the last is still being written. The goal is at most one copy of the state
 
 import os
 import resource
+import shutil
 import sys
 import tempfile
 import time
@@ -53,6 +54,7 @@ def resumes(world, folder):
 
 def periodic_saves(world, folder, model):
     """Return a checkpointer, and a call that takes one step, before which it saves."""
+    shutil.rmtree(folder, ignore_errors=True)  # A new run leaves an earlier one's checkpoints.
     loader = world.loader(range(10), 1, progress=False)
     saver = world.checkpointer(folder, {"model": model, "train": loader}, every=1, keep=1)
     batches = iter(loader)

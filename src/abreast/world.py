@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from abreast.checkpoint.checkpointer import Checkpointer
-from abreast.checkpoint.keeper import Keeper
+from abreast.checkpoint.coordinator import Coordinator
 from abreast.comm import objects, reductions, turns
 from abreast.comm.concat import concat
 from abreast.comm.connection import Connection
@@ -50,7 +50,7 @@ class World:
         self._seeds = Seeds(self._channel.scope)
         self._epochs_told = WeakKeyDictionary[Any, int]()
         self._mapper = Mapper(self._channel, connection.store, self._seeds)
-        self._keeper = Keeper(self._channel, events, seed)
+        self._coordinator = Coordinator(self._channel, events, seed)
 
     def __repr__(self) -> str:
         return f"<World: rank {self.rank} of {self.size}, {self.device}, {self.transport}>"
@@ -364,4 +364,4 @@ class World:
                 after this much time.
             keep: How many of this run's unnamed checkpoints to keep, or None for all.
         """
-        return Checkpointer(self._keeper, directory, state, every=every, keep=keep)
+        return Checkpointer(self._coordinator, directory, state, every=every, keep=keep)

@@ -9,8 +9,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from abreast.checkpoint.coordinator import Coordinator
 from abreast.checkpoint.directory import check_name, check_path, is_unnamed
-from abreast.checkpoint.keeper import Keeper
 from abreast.checkpoint.saver import Saver
 from abreast.comm.fingerprint import Call
 from abreast.errors import ConfigError, call_site, whole_number
@@ -24,7 +24,7 @@ class Checkpointer:
 
     def __init__(
         self,
-        coordinator: Keeper,
+        coordinator: Coordinator,
         directory: str | os.PathLike[str],
         state: Mapping[str, Any],
         *,

@@ -47,7 +47,7 @@ class News(NamedTuple):
     failure: str | None = None
 
 
-class Keeper:
+class Coordinator:
     """It does nothing until there is a checkpointer.
 
     Training drives it through `before_batch`, `loader_ran_out` and `before_optimizer_step`.
