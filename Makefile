@@ -38,7 +38,7 @@ launchers:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Each extra is installed when a target first needs it, and again if the dependencies change.
-$(VENV)/.%: pyproject.toml | $(BIN)/python
+# Each extra is installed when a target first needs it, and again if the dependencies or the C file change.
+$(VENV)/.%: pyproject.toml setup.py src/abreast/comm/backends/exchange.c | $(BIN)/python
 	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[$*]"
 	@touch $@

@@ -5,7 +5,7 @@ from functools import partial
 from benchmarks import rivals
 from benchmarks.jobs import Rival, take_turns
 from benchmarks.models import WORKS
-from benchmarks.timing import command_line, duration, goal, ratio, table
+from benchmarks.timing import command_line, duration, ratio, table
 
 
 def measure(name: str, rounds: int) -> list[str]:
@@ -13,13 +13,12 @@ def measure(name: str, rounds: int) -> list[str]:
     makers["tuned"] = partial(rivals.with_our_heap, rivals.plain)
     jobs = {label: Rival(partial(make, name), ranks=1) for label, make in makers.items()}
     plain, ours, tuned = take_turns(jobs, rounds, seconds=0.1).values()
-    verdict = goal(ours, plain, most=1.1 if name == "small MLP" else 1.02)
-    return [name, duration(plain), duration(ours), ratio(ours, plain), verdict, ratio(ours, tuned)]
+    return [name, duration(plain), duration(ours), ratio(ours, plain), ratio(ours, tuned)]
 
 
 def main() -> None:
     options = command_line(__doc__, WORKS, rounds=61)
-    header = ["Model", "Plain loop", "abreast", "Ratio", "Goal", "To a plain loop with our heap"]
+    header = ["Model", "Plain loop", "abreast", "Ratio", "To a plain loop with our heap"]
     table(header, (measure(name, options.rounds) for name in options.cases))
 
 

@@ -1,6 +1,7 @@
 """What the safety checks cost, as a share of a step of the conv net on two ranks.
 
 The difference between two whole runs would drown in their noise, so each check is timed itself.
+The search for NaN is not listed: it is part of the copy into shared memory.
 A fingerprint is charged the whole time of a barrier, which is more than it adds to a round.
 """
 
@@ -12,22 +13,22 @@ from collections.abc import Callable
 from typing import Any
 
 import abreast
-from abreast.comm.watch.pulse import Pulse
-from abreast.train.accumulation import Accumulation
-from abreast.train.health import Health
-from abreast.train.stepping import StepGuard
+from abreast.comm.watchdog.heartbeat import Heartbeat
+from abreast.step.accumulation import Accumulation
+from abreast.step.guard import OptimizerGuard
+from abreast.step.health import Health
 from benchmarks.models import WORKS, our_step
 from benchmarks.timing import interleaved, table
 
 STEPS = 300
 TIMED = {
-    "non-finite gradients and drift": [(Health, "examine"), (Health, "judge")],
+    "drift": [(Health, "examine"), (Health, "judge")],
     "mistakes in the loop": [
-        (Accumulation, "hear"),
+        (Accumulation, "record"),
         (Accumulation, "check"),
-        (StepGuard, "_before_step"),
+        (OptimizerGuard, "_before_step"),
     ],
-    "rounds": [(Pulse, "enter")],
+    "rounds": [(Heartbeat, "enter")],
 }
 
 

@@ -17,7 +17,7 @@ import abreast
 from benchmarks.timing import command_line, duration, goal, interleaved, ratio, table
 
 SIZES = {  # Bytes, and the goals against gloo and against Open MPI.
-    "4 KB": (2**12, 25, None),
+    "4 KB": (2**12, 25, 0.5),
     "64 KB": (2**16, 25, None),
     "1 MB": (2**20, 6, 1),
     "16 MB": (2**24, 3, 1),

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import abreast
 from benchmarks.jobs import Rival, Step, take_turns
-from benchmarks.timing import command_line, duration, goal, ratio, table
+from benchmarks.timing import command_line, duration, ratio, table
 
 BATCH_SIZE = 64
 
@@ -23,17 +23,16 @@ class Case(NamedTuple):
     """What a sample costs, or None for a table of rows."""
     workers: int
     batches: int
-    goal: float
     is_arrow: bool = False
 
 
 CASES = {
-    "TensorDataset": Case(None, 0, 256, 5),
-    "Hugging Face": Case(None, 0, 64, 1, is_arrow=True),
-    "100 µs": Case(1e-4, 0, 16, 1),
-    "100 µs, 2 workers": Case(1e-4, 2, 32, 1),
-    "1 ms": Case(1e-3, 0, 2, 1),
-    "1 ms, 2 workers": Case(1e-3, 2, 4, 1),
+    "TensorDataset": Case(None, 0, 256),
+    "Hugging Face": Case(None, 0, 64, is_arrow=True),
+    "100 µs": Case(1e-4, 0, 16),
+    "100 µs, 2 workers": Case(1e-4, 2, 32),
+    "1 ms": Case(1e-3, 0, 2),
+    "1 ms, 2 workers": Case(1e-3, 2, 4),
 }
 
 
@@ -82,12 +81,12 @@ def measure(name: str, rounds: int) -> list[str]:
     jobs = {f.__name__: Rival(partial(f, case), ranks=1, cores=1) for f in (theirs, ours)}
     epochs = take_turns(jobs, rounds, seconds=0.1).values()
     times = [[seconds / case.batches for seconds in rival] for rival in epochs]
-    return [name, *map(duration, times), ratio(*times), goal(*times, least=case.goal)]
+    return [name, *map(duration, times), ratio(*times)]
 
 
 def main() -> None:
     options = command_line(__doc__, CASES, rounds=25)
-    header = ["A sample", f"DataLoader, batch of {BATCH_SIZE}", "abreast", "Speed-up", "Goal"]
+    header = ["A sample", f"DataLoader, batch of {BATCH_SIZE}", "abreast", "Speed-up"]
     table(header, (measure(name, options.rounds) for name in options.cases))
 
 

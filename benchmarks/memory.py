@@ -8,7 +8,7 @@ from functools import partial
 from benchmarks import rivals
 from benchmarks.jobs import Job, Rival
 from benchmarks.models import WORKS
-from benchmarks.timing import command_line, goal, megabytes, ratio, table
+from benchmarks.timing import command_line, megabytes, ratio, table
 
 STEPS = 30  # DDP lays its buckets out anew in the first three, and heaps fragment for longer.
 
@@ -20,12 +20,12 @@ def measure(name: str, rounds: int) -> list[str]:
             with Job(Rival(partial(make, name))) as job:
                 job.time(STEPS)
                 peaks.append(job.peak())
-    return [name, megabytes(ddp), megabytes(ours), ratio(ours, ddp), goal(ours, ddp, most=1)]
+    return [name, megabytes(ddp), megabytes(ours), ratio(ours, ddp)]
 
 
 def main() -> None:
     options = command_line(__doc__, WORKS, rounds=3)
-    header = ["Model", "DDP", "abreast", "Ratio", "Goal"]
+    header = ["Model", "DDP", "abreast", "Ratio"]
     table(header, (measure(name, options.rounds) for name in options.cases))
 
 

@@ -18,7 +18,7 @@ PHASES = ["Loading, and the loop's start", "The model", "Packing and checks", "E
 
 def measure(name: str, steps: int) -> list[str]:
     world, work, rounds = abreast.init(seed=0, device="cpu"), WORKS[name], []
-    connect().channel.round_began.listen(lambda number, call: rounds.append(perf_counter()))
+    connect().scope.heartbeat.round_began.append(lambda number, call: rounds.append(perf_counter()))
     model = world.replicate(work.model())
     optimizer, times = optimizer_for(model), []
     options = {"shuffle": True, "steps": steps, "progress": False}

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import abreast
-from abreast.train.heap import keep_freed_memory
+from abreast.runtime.heap import keep_freed_memory
 from benchmarks.jobs import Step
 from benchmarks.models import ADAMW, EVERY_WORK, optimizer_for, our_step
 
@@ -27,6 +27,12 @@ TUNED = {"gradient_as_bucket_view": True, "static_graph": True}
 
 def ours(name: str, **options: Any) -> Step:
     return our_step(abreast.init(seed=0), EVERY_WORK[name], **options)
+
+
+def ours_in_python(name: str) -> Step:
+    """As where abreast was installed without a compiler."""
+    os.environ["ABREAST_COMPILED"] = "0"
+    return ours(name)
 
 
 def with_our_heap(make: Callable[[str], Step], name: str) -> Step:

@@ -9,7 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 import abreast
-from abreast.comm.transport.tiers import circles_of
+from abreast.comm.backends.hierarchy import nodes_of
 from benchmarks import rivals
 from benchmarks.hosts import on_hosts
 from benchmarks.jobs import Rival, Step, take_turns
@@ -28,25 +28,25 @@ class Cluster(NamedTuple):
     """Bytes a second, within a host and between hosts."""
     hop: float
     """The latency of a link, in seconds."""
-    parcel: int
-    survey: float
-    """The seconds that one round of stamps and notes takes."""
+    bucket: int
+    report: float
+    """The seconds that one round of step reports takes."""
 
     def step(self, compute: float, gradient: float) -> float:
         """Return the seconds of a step that takes `compute` without communication."""
         inside = 2 * (self.per_host - 1) / self.per_host * gradient / self.local
         between = 2 * (self.hosts - 1) / self.hosts * gradient / self.link
-        latency = math.ceil(gradient / self.parcel) * 2 * (self.hosts - 1) * self.hop
+        latency = math.ceil(gradient / self.bucket) * 2 * (self.hosts - 1) * self.hop
         exchange = inside + between + latency
-        last_parcel = exchange * min(self.parcel / gradient, 1)
-        exposed = max(exchange - BACKWARD_SHARE * compute, last_parcel)
-        return compute + exposed + 2 * self.survey
+        last_bucket = exchange * min(self.bucket / gradient, 1)
+        exposed = max(exchange - BACKWARD_SHARE * compute, last_bucket)
+        return compute + exposed + self.report
 
 
-HERE = {"local": 2e9, "link": 1e9 / 8 * 1448 / 1514, "hop": 1e-4, "parcel": 8 * 2**20}
+HERE = {"local": 2e9, "link": 1e9 / 8 * 1448 / 1514, "hop": 1e-4, "bucket": 8 * 2**20}
 RUNS = {"2 x 1": (2, 1), "2 x 2": (2, 2), "4 x 1": (4, 1)}
-GPUS = {"per_host": 8, "local": 300e9, "link": 100e9, "hop": 5e-6, "parcel": 25 * 2**20}
-SECONDS_A_CIRCLE = 5e-4  # Up or down one circle of gloo's, on TCP.
+GPUS = {"per_host": 8, "local": 300e9, "link": 100e9, "hop": 5e-6, "bucket": 25 * 2**20}
+SECONDS_A_NODE = 5e-4  # Up or down one node of gloo's, on TCP.
 JOBS = {  # Seconds of computing, and bytes of gradient.
     "25 M weights, 0.1 s": (0.1, 100e6),
     "350 M weights, 0.3 s": (0.3, 1.4e9),
@@ -54,7 +54,7 @@ JOBS = {  # Seconds of computing, and bytes of gradient.
 }
 
 
-def survey() -> Step:
+def report() -> Step:
     return abreast.init().barrier
 
 
@@ -65,26 +65,26 @@ def check(label: str, model: str, rounds: int) -> list[str]:
         pids, address = [host.pid for host in network.hosts], network.hosts[0].address
         jobs = {
             name: Rival(partial(on_hosts, pids, address, step, per_host), hosts * per_host)
-            for name, step in {**steps, "survey": survey}.items()
+            for name, step in {**steps, "report": report}.items()
         }
         times = {name: median(t) for name, t in take_turns(jobs, rounds, seconds=0.3).items()}
-    cluster = Cluster(hosts, per_host, survey=times["survey"], **HERE)
+    cluster = Cluster(hosts, per_host, report=times["report"], **HERE)
     expected = cluster.step(times["compute"], WORKS[model].weights() * 4)
-    seconds = times["compute"], times["survey"], expected, times["step"]
+    seconds = times["compute"], times["report"], expected, times["step"]
     return [label, model, *(duration([s]) for s in seconds), f"{times['step'] / expected:.2f}"]
 
 
 def depth(hosts: int) -> int:
-    """Return how many circles lie between the farthest host and the top."""
+    """Return how many nodes lie between the farthest host and the top."""
     heights = dict.fromkeys(range(hosts), 0)
-    for head, *others in circles_of(range(hosts)):
+    for head, *others in nodes_of(range(hosts)):
         heights[head] = 1 + max(heights[other] for other in others)
     return heights[0]
 
 
 def project(gpus: int) -> list[object]:
     hosts = gpus // GPUS["per_host"]
-    cluster = Cluster(hosts, survey=(2 * depth(hosts) + 1) * SECONDS_A_CIRCLE, **GPUS)
+    cluster = Cluster(hosts, report=(2 * depth(hosts) + 1) * SECONDS_A_NODE, **GPUS)
     steps = [(cluster.step(compute, gradient), compute) for compute, gradient in JOBS.values()]
     return [gpus, *(f"{duration([step])} ({compute / step:.0%})" for step, compute in steps)]
 

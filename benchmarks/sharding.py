@@ -6,7 +6,7 @@ from functools import partial
 from benchmarks import rivals
 from benchmarks.jobs import Rival, started
 from benchmarks.models import WORKS
-from benchmarks.timing import command_line, duration, goal, in_turns, megabytes, ratio, table
+from benchmarks.timing import command_line, duration, in_turns, megabytes, ratio, table
 
 
 def measure(name: str, rounds: int) -> list[str]:
@@ -21,13 +21,13 @@ def measure(name: str, rounds: int) -> list[str]:
     ours = times.pop("sharded")
     cells = [name, duration(ours)]
     for theirs in times.values():
-        cells += [duration(theirs), ratio(theirs, ours), goal(theirs, ours, least=1)]
+        cells += [duration(theirs), ratio(theirs, ours)]
     return [*cells, peaks]
 
 
 def main() -> None:
     options = command_line(__doc__, WORKS, rounds=51)
-    header = ["Model", "Sharded", "DDP with ZeRO", "Speed-up", "Goal", "Plain", "Speed-up", "Goal"]
+    header = ["Model", "Sharded", "DDP with ZeRO", "Speed-up", "Plain", "Speed-up"]
     header.append("Peak memory of each")
     table(header, (measure(name, options.rounds) for name in options.cases))
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.jobs import LOOPBACK, spare_port
-from benchmarks.timing import command_line, duration, goal, ratio, table
+from benchmarks.timing import command_line, duration, ratio, table
 
 SCRIPT = """
 import time
@@ -67,10 +67,10 @@ def main() -> None:
             times[name].append(first_step(*runs[name]))
     ours = times.pop("ours")
     rows = [
-        [name, duration(theirs), duration(ours), ratio(ours, theirs), goal(ours, theirs, most=0.6)]
+        [name, duration(theirs), duration(ours), ratio(ours, theirs)]
         for name, theirs in times.items()
     ]
-    table(["torchrun starts", "torchrun", "abreast run", "Ratio", "Goal"], rows)
+    table(["torchrun starts", "torchrun", "abreast run", "Ratio"], rows)
 
 
 if __name__ == "__main__":

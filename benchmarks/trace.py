@@ -1,6 +1,6 @@
 """What `--trace` costs a step on two ranks.
 
-The same processes take turns with the recorder listening and not, since the difference between two
+The same processes take turns with the tracer listening and not, since the difference between two
 whole runs would drown in their noise.
 """
 
@@ -10,26 +10,26 @@ from collections.abc import Callable
 
 import abreast
 from abreast.events import Event
-from abreast.insight.trace.ledger import Ledger
-from abreast.insight.trace.recorder import Recorder
+from abreast.insight.trace.log import TraceLog
+from abreast.insight.trace.tracer import Tracer
 from benchmarks.models import WORKS, our_step
 from benchmarks.timing import command_line, duration, goal, interleaved, quartiles, table
 
 CASES = ["small MLP", "large MLP", "conv net"]
 
 
-def measure(case: str, ledger: Ledger, rounds: int) -> dict[str, list[float]]:
+def measure(case: str, log: TraceLog, rounds: int) -> dict[str, list[float]]:
     world = abreast.init(seed=0, device="cpu")
     step = our_step(world, WORKS[case])
-    attributes = [*vars(world._events).values(), *vars(world._channel).values()]
+    attributes = [*vars(world._events).values(), *vars(world._scope.heartbeat).values()]
     events = [found for found in attributes if isinstance(found, Event)]
-    plain = [event._listeners for event in events]
-    Recorder(world._channel, world._events, ledger.pack())
-    traced = [event._listeners for event in events]
+    plain = [list(event) for event in events]
+    Tracer(world._scope, world._events, log.pack())
+    traced = [list(event) for event in events]
 
-    def step_with(listeners: list[tuple[Callable[..., None], ...]]) -> None:
+    def step_with(listeners: list[list[Callable[..., None]]]) -> None:
         for event, own in zip(events, listeners, strict=True):
-            event._listeners = own
+            event[:] = own
         step()
 
     rivals = {"plain": lambda: step_with(plain), "traced": lambda: step_with(traced)}
@@ -38,9 +38,9 @@ def measure(case: str, ledger: Ledger, rounds: int) -> dict[str, list[float]]:
 
 def row(case: str, rounds: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        ledger = Ledger(folder, time.monotonic_ns(), chunk=2**14)
-        ledger.create(2)
-        times = abreast.launch(measure, case, ledger, rounds, n=2)[0]
+        log = TraceLog(folder, time.monotonic_ns(), chunk=2**14)
+        log.create(2)
+        times = abreast.launch(measure, case, log, rounds, n=2)[0]
     plain, traced = times["plain"], times["traced"]
     low, median, high = (ratio - 1 for ratio in quartiles(traced, plain))
     cost = f"{median:+.1%} ({low:+.1%} to {high:+.1%})"

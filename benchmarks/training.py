@@ -13,23 +13,25 @@ from benchmarks.jobs import Rival, take_turns
 from benchmarks.models import WORKS
 from benchmarks.timing import command_line, duration, goal, quartiles, ratio, table
 
-GOALS = {
-    "small MLP": 2.0,
-    "large MLP": 1.6,
-    "embedding bag": 2.0,
-    "transformer": 1.15,
+GOALS = {  # The most time over the limit.
+    "small MLP": 1.35,
+    "large MLP": 1.15,
+    "embedding bag": 1.35,
+    "transformer": 1.05,
     "conv net": 1.05,
 }
+LIMIT = "No communication"
 RIVALS = {  # The function that makes the step, and the number of ranks.
     "DDP": (rivals.ddp, 2),
     "abreast": (rivals.ours, 2),
+    LIMIT: (partial(rivals.with_our_heap, rivals.plain), 2),
+    "Python path": (rivals.ours_in_python, 2),
     "Accelerate": (rivals.accelerate, 2),
     "Fabric": (rivals.fabric, 2),
     "One process": (rivals.plain, 1),
     "DDP, our heap": (partial(rivals.with_our_heap, rivals.ddp), 2),
-    "No communication": (partial(rivals.with_our_heap, rivals.plain), 2),
 }
-OTHERS = list(RIVALS)[2:]
+OTHERS = list(RIVALS)[3:]
 PLOT = Path(__file__).parent.parent / "docs" / "performance.svg"
 
 Times = dict[str, list[float]]
@@ -38,7 +40,11 @@ Times = dict[str, list[float]]
 def row(name: str, times: Times, others: list[str]) -> list[object]:
     work, ddp, ours = WORKS[name], times["DDP"], times["abreast"]
     facts = [name, f"{work.weights() / 1e6:.2f} M", work.batch_size, duration(ddp), duration(ours)]
-    verdict = [ratio(ddp, ours), goal(ddp, ours, least=GOALS[name])]
+    verdict = [
+        ratio(ddp, ours),
+        ratio(ours, times[LIMIT]),
+        goal(ours, times[LIMIT], most=GOALS[name]),
+    ]
     return [*facts, *verdict, *(ratio(ddp, times[other]) for other in others)]
 
 
@@ -85,12 +91,22 @@ def main() -> None:
     results: dict[str, Times] = {}
 
     def measure(name: str) -> list[object]:
-        chosen = {label: RIVALS[label] for label in ("DDP", "abreast", *others)}
+        chosen = {label: RIVALS[label] for label in ("DDP", "abreast", LIMIT, *others)}
         jobs = {label: Rival(partial(make, name), n) for label, (make, n) in chosen.items()}
         results[name] = take_turns(jobs, options.rounds, seconds=0.12)
         return row(name, results[name], others)
 
-    header = ["Model", "Weights", "Batch", "DDP", "abreast", "Speed-up", "Goal", *others]
+    header = [
+        "Model",
+        "Weights",
+        "Batch",
+        "DDP",
+        "abreast",
+        "Speed-up",
+        "Over the limit",
+        "Goal",
+        *others,
+    ]
     table(header, map(measure, options.cases))
     if options.plot:
         draw(results, PLOT)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from abreast import randomness
-from abreast.randomness import CPU, Snapshot, export_state, import_state, seed_all
+from abreast.runtime.randomness import CPU, Snapshot, export_state, import_state, seed_all
 
 
 def draw():

@@ -1,11 +1,13 @@
 """Holds each private name of torch's to the behaviour that abreast relies on."""
 
+import importlib.util
 import re
 
 import pytest
 import torch
 
-from abreast import torch_private as private
+from abreast import AbreastError
+from abreast.runtime import torch_private as private
 from harness import ROOT
 
 
@@ -70,6 +72,19 @@ def test_batch_norm_and_its_buffers_are_found():
     assert isinstance(layer, private.BatchNorm)
     assert not isinstance(torch.nn.InstanceNorm1d(1), private.BatchNorm)
     assert private.own_buffers(layer)["running_mean"] is None
+
+
+def test_a_name_that_torch_lacks_gives_the_same_result_or_a_clear_error(monkeypatch):
+    for name in ("_foreach_copy_", "_foreach_add_", "_foreach_norm"):
+        monkeypatch.delattr(torch, name)
+    monkeypatch.delattr(torch._C, "_current_graph_task_id")
+    spec = importlib.util.find_spec(private.__name__)
+    spec.loader.exec_module(later := importlib.util.module_from_spec(spec))
+    monkeypatch.setitem(globals(), "private", later)
+    test_many_tensors_are_copied_and_added_whatever_their_strides()
+    test_the_largest_of_each_keeps_a_nan()
+    with pytest.raises(AbreastError, match=r"has no `torch._C._current_graph_task_id`.*Upgrade"):
+        later.backward_pass_id()
 
 
 def test_no_other_module_uses_a_private_name_of_torch():

@@ -21,9 +21,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include: # The two ends of the supported range.
+        include: # The oldest torch that is supported, the one for development, and the newest.
           - { python: "3.10", torch: "2.9.1" }
           - { python: "3.13", torch: "2.13.0" }
+          - { python: "3.13", torch: "2.16.0" }
     env:
       TORCH: ${{ matrix.torch }}
     steps:

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from abreast import settings
-from abreast.cluster.cores import threads_per_rank, user_threads
-from abreast.comm.connection import Connection
-from abreast.comm.device import parse_device
+from abreast.cluster.cores import user_threads
 from abreast.comm.fingerprint import Call
+from abreast.comm.rendezvous.connection import Connection
 from abreast.errors import ConfigError, call_site, whole_number
 from abreast.events import Events
+from abreast.runtime.device import parse_device
+from abreast.runtime.threads import Threads
 from abreast.world import World
 
 
@@ -61,13 +62,15 @@ def init(
         return _process.world
 
     connection = connect(device=device, timeout=timeout)
-    _refuse_another_device(connection.channel.device, parse_device(device))
+    _refuse_another_device(connection.scope.device, parse_device(device))
     if timeout is not None and connection.watchdog is not None:
         connection.watchdog.timeout = settings.timeout(timeout)
     _process.timeout = settings.timeout(timeout)
     facts = ("seed", str(seed)), ("bitwise", str(bool(bitwise)))
     call = Call("abreast.init()", facts, "Every rank must pass the same seed and bitwise.")
-    common = connection.channel.gather(call, torch.initial_seed() if seed is None else int(seed))[0]
+    common = connection.scope.world.agree(
+        call, torch.initial_seed() if seed is None else int(seed)
+    ).values[0]
     torch.manual_seed(common)
     np.random.seed(common % 2**32)
     random.seed(common)
@@ -75,9 +78,10 @@ def init(
     events = Events()
     if bitwise:
         _make_deterministic()
-    elif user_threads(os.environ) is None:
-        events.workers_wanted.listen(_Threads(connection.cores).make_room)
-    _process.world = World(connection, events, seed=common, bitwise=bool(bitwise))
+    threads = (
+        Threads(connection.cores) if not bitwise and user_threads(os.environ) is None else None
+    )
+    _process.world = World(connection, events, threads, seed=common, bitwise=bool(bitwise))
     _let_commands_watch(connection, events, bool(bitwise))
     return _process.world
 
@@ -109,11 +113,11 @@ def _let_commands_watch(connection: Connection, events: Events, bitwise: bool) -
     if orders := os.environ.pop(settings.CHECK, None):
         from abreast.insight.check.probe import Probe
 
-        Probe(connection.channel, events, orders, bitwise)
-    if ledger := os.environ.pop(settings.TRACE, None):
-        from abreast.insight.trace.recorder import Recorder
+        Probe(connection.scope, events, orders, bitwise)
+    if log := os.environ.pop(settings.TRACE, None):
+        from abreast.insight.trace.tracer import Tracer
 
-        Recorder(connection.channel, events, ledger)
+        Tracer(connection.scope, events, log)
 
 
 def _refuse_conflicts(
@@ -157,17 +161,3 @@ def _make_deterministic() -> None:
     # That also fills every new tensor, which only matters to code that reads one unwritten.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined,unused-ignore]
     torch.backends.cudnn.benchmark = False
-
-
-class _Threads:
-    """Gives torch this rank's share of the cores, until the user sets another number."""
-
-    def __init__(self, cores: float) -> None:
-        self._cores = int(cores)
-        self._count = torch.get_num_threads()
-        self.make_room(0)
-
-    def make_room(self, workers: int) -> None:
-        if torch.get_num_threads() == self._count:
-            self._count = min(self._count, threads_per_rank(self._cores, 1, workers))
-            torch.set_num_threads(self._count)

@@ -33,6 +33,13 @@ def transport() -> str:
     return typed.lower()
 
 
+def wants_compiled() -> bool:
+    typed = variable("ABREAST_COMPILED") or "1"
+    if typed.lower() not in ("0", "1", "off", "on", "false", "true"):
+        raise ConfigError(f"ABREAST_COMPILED={typed!r} is neither 0 nor 1.")
+    return typed.lower() in ("1", "on", "true")
+
+
 def seconds(name: str, typed: Any) -> float:
     """Read a duration above zero: a number of seconds, text such as `30m`, or a `timedelta`."""
     try:

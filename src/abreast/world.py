@@ -18,7 +18,7 @@ from abreast.checkpoint.checkpointer import Checkpointer
 from abreast.checkpoint.coordinator import Coordinator
 from abreast.comm import objects, reductions, turns
 from abreast.comm.concat import concat
-from abreast.comm.connection import Connection
+from abreast.comm.rendezvous.connection import Connection
 from abreast.data.arguments import make_source, optional_number
 from abreast.data.divided import DividedSource
 from abreast.data.loader import Loader
@@ -26,8 +26,11 @@ from abreast.data.mapping import Mapper
 from abreast.data.meter import Meter
 from abreast.data.seeding import Seeds
 from abreast.events import Events
-from abreast.train.replicas import Replicas
-from abreast.uncompiled import uncompiled
+from abreast.model.replicas import Replicas
+from abreast.optim.optimizer import Sharding
+from abreast.runtime.threads import Threads
+from abreast.runtime.uncompiled import uncompiled
+from abreast.step.stepper import Stepper
 
 _Value = TypeVar("_Value")
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
@@ -43,14 +46,27 @@ class World:
     share the forward pass.
     """
 
-    def __init__(self, connection: Connection, events: Events, *, seed: int, bitwise: bool) -> None:
-        self._connection, self._channel, self._events = connection, connection.channel, events
+    def __init__(
+        self,
+        connection: Connection,
+        events: Events,
+        threads: Threads | None,
+        *,
+        seed: int,
+        bitwise: bool,
+    ) -> None:
+        self._connection, self._scope, self._events = connection, connection.scope, events
         self._seed, self._bitwise = seed, bitwise
-        self._replicas = Replicas(self._channel, events, bitwise)
-        self._seeds = Seeds(self._channel.scope)
+        self._replicas = Replicas(self._scope, bitwise)
+        self._stepper, self._threads = (
+            Stepper(self._scope, events, self._replicas, bitwise),
+            threads,
+        )
+        self._sharding = Sharding(self._scope, self._replicas.parameters)
+        self._seeds = Seeds(self._scope)
         self._epochs_told = WeakKeyDictionary[Any, int]()
-        self._mapper = Mapper(self._channel, connection.store, self._seeds)
-        self._coordinator = Coordinator(self._channel, events, seed)
+        self._mapper = Mapper(self._scope, connection.store, self._seeds)
+        self._coordinator = Coordinator(self._stepper, seed)
 
     def __repr__(self) -> str:
         return f"<World: rank {self.rank} of {self.size}, {self.device}, {self.transport}>"
@@ -66,7 +82,7 @@ class World:
     @property
     def size(self) -> int:
         """The number of processes. It is 1 inside `on_main`."""
-        return 1 if self._channel.scope.on_main else self._connection.size
+        return 1 if self._scope.on_main else self._connection.size
 
     @property
     def local_rank(self) -> int:
@@ -88,7 +104,7 @@ class World:
 
     @property
     def device(self) -> torch.device:
-        return self._channel.device
+        return self._scope.device
 
     @property
     def seed(self) -> int:
@@ -108,17 +124,17 @@ class World:
     @uncompiled
     def sum(self, x: _Value, *, out: Tensor | None = None) -> _Value:
         """Sum element-wise over ranks, differentiably. `out` is a tensor to fill, or `x` itself."""
-        return reductions.reduce(self._channel, x, "sum", out)  # type: ignore[no-any-return]
+        return reductions.reduce(self._scope, x, "sum", out)  # type: ignore[no-any-return]
 
     @uncompiled
     def min(self, x: _Value, *, out: Tensor | None = None) -> _Value:
         """Take the element-wise least over ranks. A NaN spreads."""
-        return reductions.reduce(self._channel, x, "min", out)  # type: ignore[no-any-return]
+        return reductions.reduce(self._scope, x, "min", out)  # type: ignore[no-any-return]
 
     @uncompiled
     def max(self, x: _Value, *, out: Tensor | None = None) -> _Value:
         """Take the element-wise greatest over ranks. A NaN spreads."""
-        return reductions.reduce(self._channel, x, "max", out)  # type: ignore[no-any-return]
+        return reductions.reduce(self._scope, x, "max", out)  # type: ignore[no-any-return]
 
     @uncompiled
     def mean(self, x: Any, count: float | Tensor | None = None) -> Any:
@@ -126,7 +142,7 @@ class World:
 
         A rank with `count=0` adds nothing, even if its `x` is NaN.
         """
-        return reductions.mean(self._channel, x, count)
+        return reductions.mean(self._scope, x, count)
 
     @uncompiled
     def concat(self, x: Any, dim: int = 0, *, pad: float | None = None) -> Any:
@@ -134,27 +150,27 @@ class World:
 
         `pad` fills other dimensions that differ. A list that holds no tensor counts as rows.
         """
-        return concat(self._channel, x, dim, pad)
+        return concat(self._scope, x, dim, pad)
 
     def gather(self, obj: _Value, dst: int | None = None) -> list[_Value] | None:
         """Return one picklable object from each rank, or None on ranks other than `dst`."""
-        return objects.gather(self._channel, obj, dst)
+        return objects.world_gather(self._scope, obj, dst)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         """Return the object of rank `src`. The other ranks' arguments are ignored."""
-        return objects.broadcast(self._channel, obj, src)
+        return objects.world_broadcast(self._scope, obj, src)
 
     def scatter(self, objs: Sequence[_Value] | None, src: int = 0) -> _Value:
         """Return this rank's entry of the list that rank `src` passes."""
-        return objects.scatter(self._channel, objs, src)  # type: ignore[no-any-return]
+        return objects.world_scatter(self._scope, objs, src)  # type: ignore[no-any-return]
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
-        objects.barrier(self._channel)
+        objects.world_barrier(self._scope)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print once for the whole run. It is no collective, and waits for nobody."""
-        if self._channel.rank == 0:
+        if self._scope.rank == 0:
             builtins.print(*args, **{"flush": True, **kwargs})
 
     def on_main(
@@ -168,11 +184,11 @@ class World:
 
         Every rank gets its result or its exception, and random state stays common.
         """
-        return turns.on_main(self._channel, partial(fn, *args, **kwargs))  # type: ignore[no-any-return]
+        return turns.on_main(self._scope, partial(fn, *args, **kwargs))  # type: ignore[no-any-return]
 
     def main_first(self) -> AbstractContextManager[None]:
         """Let rank 0 run the block, then the others, with no time limit: downloads, caches."""
-        return turns.main_first(self._channel)
+        return turns.main_first(self._scope)
 
     # Data
 
@@ -221,10 +237,10 @@ class World:
             device=self.device,
             trust_state_dict=trust_state_dict,
         )
-        self._events.workers_wanted.emit(dataloader_options.get("num_workers", 0))
+        if self._threads is not None:
+            self._threads.make_room(dataloader_options.get("num_workers", 0))
         return Loader(
-            self._channel,
-            self._events,
+            self._stepper,
             source,
             self._seeds,
             seed=optional_number("seed", seed, least=0),
@@ -249,10 +265,11 @@ class World:
         `seed` and `trust_state_dict` are as for `loader`.
         """
         told = self._epochs_told if seed is None else WeakKeyDictionary()
-        source = DividedSource(self._channel, iterable, accumulate, size, trust_state_dict, told)
-        self._events.workers_wanted.emit(getattr(iterable, "num_workers", 0))
+        source = DividedSource(self._scope, iterable, accumulate, size, trust_state_dict, told)
+        if self._threads is not None:
+            self._threads.make_room(getattr(iterable, "num_workers", 0))
         seed = optional_number("seed", seed, least=0)
-        return Loader(self._channel, self._events, source, self._seeds, seed=seed)
+        return Loader(self._stepper, source, self._seeds, seed=seed)
 
     # Models
 
@@ -274,6 +291,8 @@ class World:
                 `torch.bfloat16` halves the traffic.
         """
         self._replicas.add(model, sync_batch_norm, reduce_dtype)
+        if not isinstance(model, torch.amp.GradScaler):
+            self._events.replicated.emit(model)
         return model
 
     @uncompiled
@@ -293,11 +312,11 @@ class World:
             weight: Add this many times the gradient as it is, as for a summed loss.
             options: Those of `Tensor.backward`, such as `retain_graph`.
         """
-        self._replicas.gradients.backward(loss, count, weight, options)
+        self._stepper.backward(loss, count, weight, options)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Outside the loop, defer the averaging of gradients to the next backward pass."""
-        return self._replicas.gradients.flat.deferred()
+        return self._stepper.no_sync()
 
     def shard_optimizer(
         self, optimizer: _Optimizer, *, by: Literal["element", "parameter"] | None = None
@@ -307,7 +326,7 @@ class World:
         Its results keep their bits. `step` and `state_dict` become collectives. For one that is
         not torch's, `by` says what a weight's update depends on: that weight, or its tensor.
         """
-        self._replicas.sharding.add(optimizer, by)
+        self._sharding.add(optimizer, by)
         return optimizer
 
     # Evaluation
@@ -342,7 +361,7 @@ class World:
 
     def meter(self) -> Meter:
         """Return a new meter, for means of metrics over steps and ranks."""
-        return Meter(self._channel)
+        return Meter(self._scope)
 
     # Checkpoints
 

@@ -225,14 +225,16 @@ def test_what_is_in_no_state_is_named_at_the_first_step(tmp_path):
     launch(main, n=1)
 
 
-def test_a_steady_step_takes_one_round_for_all_checkpointers(tmp_path):
+def test_a_steady_step_takes_one_round_checkpointers_included(tmp_path):
     def main():
         world, state = build(6)
         rounds, counts = [], []
-        world._channel.round_began.listen(lambda number, call: rounds.append(call and call.name))
+        world._scope.heartbeat.round_began.append(
+            lambda number, call: rounds.append(call and call.name)
+        )
         for name in "ab":
             world.checkpointer(tmp_path / name, state, every=100)
-        fit(state, lambda _: counts.append(sum("checkpointer" in str(name) for name in rounds)))
+        fit(state, lambda _: counts.append(len(rounds)))
         return [later - earlier for earlier, later in itertools.pairwise(counts)]
 
     assert launch(main, n=2) == [[1] * 5] * 2

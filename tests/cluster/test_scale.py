@@ -13,13 +13,13 @@ import torch.distributed as dist
 
 import abreast
 from abreast.cluster.placement import Placement
-from abreast.comm import meeting
-from abreast.comm.roster import Card, Roster
-from abreast.comm.sockets import allow_sockets, listen_for
-from abreast.comm.watch import TICK
-from abreast.comm.watch.diagnosis import see_from_outside
-from abreast.comm.watch.hub import Hub
-from abreast.comm.watch.wire import Wire
+from abreast.comm.rendezvous import store as rendezvous
+from abreast.comm.rendezvous.roster import Card, Roster
+from abreast.comm.rendezvous.sockets import allow_sockets, listen_for
+from abreast.comm.watchdog import TICK
+from abreast.comm.watchdog.diagnosis import see_from_outside
+from abreast.comm.watchdog.hub import Hub
+from abreast.comm.watchdog.messages import JsonSocket
 
 RANKS = 1024
 PER_HOST = 8
@@ -60,10 +60,10 @@ def start_up(monkeypatch, size, host_of, absent=()):
             NEWS.wait(2 if tally["rank"] else 0.1)
 
     counted = SimpleNamespace(PrefixStore=CountedStore.under, DistError=dist.DistError)
-    monkeypatch.setattr(meeting, "dist", counted)
-    monkeypatch.setattr(meeting, "time", SimpleNamespace(sleep=pause, monotonic=time.monotonic))
-    monkeypatch.setattr(meeting, "TICK", 20)
-    monkeypatch.setattr(meeting, "_LEAST_PATIENCE", 1 if absent else 100)
+    monkeypatch.setattr(rendezvous, "dist", counted)
+    monkeypatch.setattr(rendezvous, "time", SimpleNamespace(sleep=pause, monotonic=time.monotonic))
+    monkeypatch.setattr(rendezvous, "TICK", 20)
+    monkeypatch.setattr(rendezvous, "_LEAST_PATIENCE", 1 if absent else 100)
     ranks = [rank for rank in range(size) if rank not in absent]
     all_have_a_thread = threading.Barrier(len(ranks))
 
@@ -74,7 +74,7 @@ def start_up(monkeypatch, size, host_of, absent=()):
         placement = Placement("a test", rank, size, rank % PER_HOST, PER_HOST, "host0", 29500)
         card = Card(size, f"host{host_of(rank)}", "", rank, None, [0, 1], None, "auto")
         try:
-            met = meeting.Meeting(placement, 1, CountedStore(store, tally), b"")
+            met = rendezvous.Rendezvous(placement, 1, CountedStore(store, tally), b"")
             roster = Roster(met, card)
             leader = min(roster.local)
             assert (met.first(rank), met.take(rank, leader)) == (1, leader)
@@ -91,7 +91,7 @@ def test_what_a_rank_sends_and_gets_at_start_up_does_not_grow(monkeypatch):
     rosters, many = start_up(monkeypatch, RANKS, lambda rank: rank // PER_HOST)
 
     hosts = [list(range(first, first + PER_HOST)) for first in range(0, RANKS, PER_HOST)]
-    assert all(roster.sharers == hosts for roster in rosters)
+    assert all(roster.hosts == hosts for roster in rosters)
     assert [list(roster.local) for roster in rosters[::PER_HOST]] == hosts
     rounds = 3
     for tally in many[1:]:
@@ -103,7 +103,7 @@ def test_what_a_rank_sends_and_gets_at_start_up_does_not_grow(monkeypatch):
 
 def test_ranks_may_be_dealt_to_unequal_hosts_in_turn(monkeypatch):
     rosters, _ = start_up(monkeypatch, 7, lambda rank: rank % 3)
-    assert all(roster.sharers == [[0, 3, 6], [1, 4], [2, 5]] for roster in rosters)
+    assert all(roster.hosts == [[0, 3, 6], [1, 4], [2, 5]] for roster in rosters)
     assert list(rosters[4].local) == [1, 4]
 
 
@@ -118,23 +118,23 @@ def test_missing_ranks_are_all_named_but_not_all_asked_for_at_each_look(monkeypa
 @pytest.fixture
 def watched(monkeypatch):
     """A real hub, a wire to it for each rank, and a count of what the hub sends, by kind."""
-    sent, send = Counter(), Wire.send
+    sent, send = Counter(), JsonSocket.send
 
     def counted(wire, kind, **fields):
         sent[kind] += threading.current_thread().name == "abreast hub"
         send(wire, kind, **fields)
 
-    monkeypatch.setattr(Wire, "send", counted)
+    monkeypatch.setattr(JsonSocket, "send", counted)
     allow_sockets(RANKS)
     listener = listen_for("127.0.0.1", 0)
     hub = Hub(listener, RANKS, "word", lambda rank: see_from_outside(None, None), print)
     wires = []
     for rank in range(RANKS):
-        wires.append(Wire(socket.create_connection(listener.getsockname())))
+        wires.append(JsonSocket(socket.create_connection(listener.getsockname())))
         wires[-1].send("hello", rank=rank, password="word")
     yield wires, sent
     for wire in wires:
-        with closing(wire.socket):
+        with closing(wire.raw):
             wire.send("gone", message="", after=0)
     hub.close(30)
 
@@ -154,14 +154,14 @@ def test_the_watchdog_sends_one_beat_a_tick_to_each_rank_even_as_half_fall_silen
     start, before = time.monotonic(), sent["beat"]
 
     first, *later = alive = wires[: RANKS // 2]
-    first.send("survey")
+    first.send("diagnosis")
     for wire in alive:
         hear(wire, "look")
         wire.send("sighting", sighting=["waiting", "waiting in world.sum(x)"])
-    answers = [hear(first, "survey")]
+    answers = [hear(first, "diagnosis")]
     for wire in later:
-        wire.send("survey")
-    answers += [hear(wire, "survey") for wire in later]
+        wire.send("diagnosis")
+    answers += [hear(wire, "diagnosis") for wire in later]
     for wire in alive:
         wire.send("stalled", message="time is up")
     verdicts = [hear(wire, "verdict") for wire in wires]
@@ -172,4 +172,4 @@ def test_the_watchdog_sends_one_beat_a_tick_to_each_rank_even_as_half_fall_silen
     assert {verdict["message"] for verdict in verdicts} == {"time is up"}
     assert sent["beat"] - before <= RANKS * (2 + seconds / TICK)
     assert sent["look"] <= RANKS * (1 + seconds)
-    assert (sent["survey"], sent["verdict"]) == (len(alive), RANKS)
+    assert (sent["diagnosis"], sent["verdict"]) == (len(alive), RANKS)

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import abreast
-from abreast.comm.transport.shared import Layout
+from abreast.comm.backends.shared import Layout
 from harness import both_transports, launch
 
 Pair = namedtuple("Pair", "left right")

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import abreast
-from abreast.comm.meeting import Meeting
+from abreast.comm.rendezvous.store import Rendezvous
 from harness import launch
 from tests.faults import faulty
 
@@ -62,12 +62,12 @@ def train(plan):
             strike("worker", index // 12)
             return torch.ones(2)
 
-    def ask(meeting, value, answer, original=Meeting.ask, rounds=itertools.count(1)):  # noqa: B008
+    def ask(meeting, value, answer, original=Rendezvous.ask, rounds=itertools.count(1)):  # noqa: B008
         strike("start-up", next(rounds))
         return original(meeting, value, answer)
 
     strike("start-up", 0)
-    with mock.patch.object(Meeting, "ask", ask):
+    with mock.patch.object(Rendezvous, "ask", ask):
         world, model, optimizer = faulty.prepare(faulty.TIMEOUT if plan.fault in STALLS else None)
 
     large = torch.ones(2**19)

@@ -3,26 +3,33 @@
 import gc
 import sys
 import threading
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 
-from abreast.comm.watch import diagnosis
-from abreast.comm.watch.pulse import Pulse
+from abreast import errors
+from abreast.comm.watchdog import diagnosis
+from abreast.comm.watchdog.heartbeat import Heartbeat
 from harness import launch
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="collections wait for a safe moment there")
-def test_no_collection_starts_while_the_main_threads_frames_are_read():
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_no_collection_starts_while_the_main_threads_frames_are_read(is_guarded):
+    """Without the guard some must, or this would not be looking in the right places."""
+    readers = [diagnosis._callers.__name__, errors._user_frame.__name__, "walk_stack"]
+
     def work():
         collections = []
 
         def note(phase, _):
-            if sys._getframe(1).f_code.co_name in ("_callers", "walk_stack", "_user_frame"):
+            if sys._getframe(1).f_code.co_name in readers:
                 collections.append(phase)
 
         def look():
             diagnosis.is_in_debugger()
-            diagnosis.see_self(Pulse())
+            diagnosis.see_self(Heartbeat())
 
         def descend(depth):
             if depth:
@@ -32,8 +39,10 @@ def test_no_collection_starts_while_the_main_threads_frames_are_read():
 
         gc.set_threshold(5, 1000, 1000)
         gc.callbacks.append(note)
-        descend(100)
+        with nullcontext() if is_guarded else mock.patch.object(gc, "set_threshold"):
+            descend(100)
         gc.callbacks.remove(note)
         return collections, gc.get_threshold()
 
-    assert launch(work, n=1) == [([], (5, 1000, 1000))]
+    ((collections, thresholds),) = launch(work, n=1)
+    assert bool(collections) != is_guarded and thresholds == (5, 1000, 1000)

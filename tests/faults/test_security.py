@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 import abreast
 from abreast import session
-from abreast.comm.meeting import Meeting
-from abreast.comm.seal import Seal
-from abreast.comm.transport import segment
+from abreast.comm.backends import segment
+from abreast.comm.rendezvous.store import Rendezvous
+from abreast.comm.signature import Signer
 from harness import both_transports, failure, launch
 
 NOBODY = 65534
@@ -93,7 +93,7 @@ def test_memory_that_belongs_to_another_user_is_not_mapped():
 @as_root
 def test_what_another_user_writes_to_the_store_is_not_believed():
     def work():
-        write = Meeting._write
+        write = Rendezvous._write
 
         def let_another_answer(meeting, values):
             def forge():
@@ -107,7 +107,7 @@ def test_what_another_user_writes_to_the_store_is_not_believed():
             assert as_another_user(forge) is None
 
         if os.environ["RANK"] == "1":
-            Meeting._write = let_another_answer
+            Rendezvous._write = let_another_answer
         abreast.init()
 
     assert "was not signed with rank 0's secret" in str(failure(work, n=2))
@@ -121,7 +121,7 @@ def test_a_pickle_from_someone_without_the_secret_is_not_loaded(tmp_path):
     def work():
         world = abreast.init()
         if world.rank == 1:
-            Seal.close = lambda _, value: pickle.dumps(Marker()) + bytes(32)
+            Signer.dumps = lambda _, value: pickle.dumps(Marker()) + bytes(32)
         world.gather("a word")
 
     assert "was not signed with this run's secret" in str(failure(work, n=2, transport="torch"))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import abreast
-from abreast.comm.transport import segment
+from abreast.comm.backends import segment
 from harness import launch, run
 
 _CLONE_NEWNS = 0x20000

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import abreast
-from abreast.comm.accelerator import Accelerator
+from abreast.comm.backends.distributed import Accelerator
 from tests.faults import faulty
 from tests.faults.expected import assert_told
 from tests.gpu.ways import NCCL, needs_a_gpu, on_gpus
@@ -39,7 +39,7 @@ def test_a_nan_is_traced_to_its_sample(capfd):
         ("is stuck", "rank 0 is waiting for rank 1"),
     ],
 )
-def test_a_fault_among_parcels(fault, told, waits):
+def test_a_fault_among_buckets(fault, told, waits):
     def commit(gradient):
         if fault == "is killed":
             os.kill(os.getpid(), signal.SIGKILL)

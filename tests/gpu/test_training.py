@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
-from abreast.comm.accelerator import Accelerator
-from abreast.torch_private import backward_pass_id
+from abreast.comm.backends.distributed import Accelerator
+from abreast.runtime.torch_private import backward_pass_id
 from tests.gpu.ways import ALONE, NCCL, STAGED, every_way, needs_a_gpu, on_gpus, with_company
 from tests.train import (
     test_batch_norm,
-    test_beside,
     test_bitwise,
+    test_interop,
     test_models,
     test_overlap,
     test_precision,
@@ -86,7 +86,7 @@ def test_dropout_augmentation_and_meters_give_one_hash():
     assert len({found for theirs in hashes for found in theirs}) == 1
 
 
-def in_small_parcels(jobs, bitwise):
+def in_small_buckets(jobs, bitwise):
     starts, start = [], Accelerator.start
 
     def spy(self, row):
@@ -115,8 +115,8 @@ def in_small_parcels(jobs, bitwise):
     ],
     ids=lambda job: type(job).__name__,
 )
-def test_parcels_leave_during_the_backward_pass(job):
-    assert_learn_alike(NCCL, {"job": job}, train=in_small_parcels)
+def test_buckets_leave_during_the_backward_pass(job):
+    assert_learn_alike(NCCL, {"job": job}, train=in_small_buckets)
 
 
 class Unwaiting(test_overlap.Counted):
@@ -152,7 +152,7 @@ class UnwaitingBatchNorm(test_overlap.Normalised):
     ids=["counts", "norm", "norm in micro-batches", "concat"],
 )
 def test_a_step_never_waits_for_the_device(way, job):
-    train = in_small_parcels if way == NCCL else train_each
+    train = in_small_buckets if way == NCCL else train_each
     assert_learn_alike(way, {"job": job}, train=train, n=2)
 
 
@@ -251,14 +251,14 @@ def test_reduce_dtype_rounds_only_what_travels(dtype):
 def test_the_loader_serves_a_model_under_ddp_or_fsdp(wrapper):
     def main():
         world = abreast.init()
-        model, rows = test_beside.problem()
-        model = test_beside.wrap(model.to(world.device), wrapper)
-        test_beside.train(model, world.loader(rows[:12], 4), world.meter())
-        return test_beside.weights(model)
+        model, rows = test_interop.problem()
+        model = test_interop.wrap(model.to(world.device), wrapper)
+        test_interop.train(model, world.loader(rows[:12], 4), world.meter())
+        return test_interop.weights(model)
 
-    model, rows = test_beside.problem()
-    test_beside.train(model, [[batch] for batch in rows[:12].split(4)], mock.Mock())
-    expected = [test_beside.weights(model)] * 2
+    model, rows = test_interop.problem()
+    test_interop.train(model, [[batch] for batch in rows[:12].split(4)], mock.Mock())
+    expected = [test_interop.weights(model)] * 2
     torch.testing.assert_close(on_gpus(NCCL, main, n=2), expected, rtol=0, atol=1e-12)
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from abreast.comm import connection
+from abreast.comm.rendezvous import connection
 from abreast.nested import map_leaves
 from harness import launch
 

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from abreast.cli import doctor
+from abreast.comm.backends import compiled
 from abreast.insight.doctor.facts import Host, Rank, Trial
 from abreast.insight.doctor.report import after_trial
 from abreast.launch.supervisor import Supervisor
@@ -39,6 +40,8 @@ def test_alone_it_starts_ranks_and_times_a_real_exchange(visit, transport):
     assert "ok launcher none, so 2 processes are tried" in text
     assert f"{len(os.sched_getaffinity(0))} of {os.cpu_count()} CPUs" in text
     assert re.search(rf"right on 2 ranks over {transport}: [\d,]+ µs .* [\d.]+ [MG]B/s", text)
+    path = "compiled" if compiled.load() else "Python"
+    assert (f"takes the {path} path" in text) == (transport == "shm")
 
 
 @pytest.mark.parametrize(
@@ -71,9 +74,9 @@ def test_a_wrong_sum_fails_the_whole_job_in_one_report(tmp_path, capfd, monkeypa
         from abreast.cli import main
         from abreast.comm import reductions
 
-        def faulty(channel, value, op, out, reduce=reductions.reduce):
-            reduce(channel, value, op, out)
-            out[1000:1001] += channel.rank == 1
+        def faulty(scope, value, op, out, reduce=reductions.reduce):
+            reduce(scope, value, op, out)
+            out[1000:1001] += scope.rank == 1
 
         reductions.reduce = faulty
         sys.exit(main(["doctor"]))
@@ -90,8 +93,8 @@ def test_a_rank_that_never_comes_is_named(tmp_path, capfd):
     source = """
         import os, sys, time
         from abreast.cli import main
-        from abreast.comm import meeting
-        meeting._LEAST_PATIENCE = 1
+        from abreast.comm.rendezvous import store
+        store._LEAST_PATIENCE = 1
         time.sleep(1000 * int(os.environ["RANK"]))
         sys.exit(main(["doctor", "--timeout", "1"]))
     """

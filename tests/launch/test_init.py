@@ -17,7 +17,7 @@ import torch.distributed as dist
 import abreast
 from abreast import settings
 from abreast.cluster.topology import read_cores
-from abreast.comm import carriers, roster, sockets
+from abreast.comm.rendezvous import roster, sockets, wiring
 from abreast.launch import link
 from harness import both_transports, failure, launch
 
@@ -181,7 +181,7 @@ def test_each_of_four_ranks_takes_its_share_of_the_cores(pinned, cpus, quota, wo
             mock.patch("os.sched_getaffinity", lambda _: set(range(first, first + cpus))),
             mock.patch("abreast.cluster.cores.cpu_quota", lambda: quota),
             mock.patch.object(roster, "cpu_quota", lambda: quota),
-            mock.patch.object(carriers, "SharedMemory", wraps=carriers.SharedMemory) as made,
+            mock.patch.object(wiring, "SharedMemory", wraps=wiring.SharedMemory) as made,
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")

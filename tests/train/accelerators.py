@@ -3,7 +3,8 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from abreast.comm import connection, readback
+from abreast.comm.rendezvous import connection
+from abreast.runtime import readback
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def test_it_takes_a_round_each_way_and_keeps_only_its_input():
     def main():
         world, rounds, kept = abreast.init(), [], []
         layer = world.replicate(nn.BatchNorm1d(3))
-        connect().channel.round_began.listen(lambda number, call: rounds.append(call.name))
+        connect().scope.heartbeat.round_began.append(lambda number, call: rounds.append(call.name))
         x = torch.randn(100, 3, requires_grad=True)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
             output = layer(x)

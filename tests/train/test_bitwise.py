@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import abreast
+from abreast.grad.tree import Subtree, Tree, fold
 from abreast.order.plan import share
-from abreast.train.tree import Span, Tree, fold
 from harness import launch
 
 
@@ -75,7 +75,7 @@ def test_the_tree_is_the_same_at_any_count_and_holds_few_terms(passes, ranks):
     def subtrees(numbers):
         tree = Tree(pair)
         for number in numbers:
-            tree.push(Span(number, 1), number)
+            tree.push(Subtree(number, 1), number)
             assert len(tree.subtrees) <= max(2 * np.log2(passes), 1)
         return tree.subtrees
 

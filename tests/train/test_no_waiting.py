@@ -9,7 +9,7 @@ from torch import nn
 import abreast
 from abreast.data.source import Dealt
 from abreast.data.transfer import on_device
-from abreast.scope import Piece
+from abreast.pieces import Piece
 from harness import failure, launch
 from tests.faults.test_health import train
 from tests.train.accelerators import as_if_on_gpus

@@ -1,4 +1,4 @@
-"""Parcels that leave during the backward pass, on both lanes: a thread's and an accelerator's."""
+"""Buckets that leave during the backward pass, on both streams: a thread's and an accelerator's."""
 
 import os
 import signal
@@ -10,35 +10,35 @@ import torch
 from torch import nn
 
 import abreast
-from abreast.comm.accelerator import Accelerator
-from abreast.comm.lane import HostLane
-from abreast.torch_private import backward_pass_id
+from abreast.comm.backends.distributed import Accelerator
+from abreast.comm.backends.stream import HostStream
+from abreast.runtime.torch_private import backward_pass_id
 from harness import failure, launch
 from tests.comm.test_hosts import across
 from tests.train.accelerators import as_on_gpus
 from tests.train.oracle import Job, in_one_process, on_ranks
 
-both_lanes = pytest.mark.parametrize("lane", [HostLane, Accelerator])
+both_streams = pytest.mark.parametrize("stream", [HostStream, Accelerator])
 
 
-def on_lane(lane, fn, *args):
-    """Return `fn`'s result, and each parcel's dtype and whether it left within a backward pass."""
-    starts, start = [], lane.start
+def on_stream(stream, fn, *args):
+    """Return `fn`'s result, and each bucket's dtype and whether it left within a backward pass."""
+    starts, start = [], stream.start
 
     def spy(self, row):
         starts.append((row.dtype, backward_pass_id() >= 0))
         start(self, row)
 
     with (
-        as_on_gpus() if lane is Accelerator else nullcontext(),
-        mock.patch.multiple(lane, start=spy, bucket_bytes=40),
+        as_on_gpus() if stream is Accelerator else nullcontext(),
+        mock.patch.multiple(stream, start=spy, bucket_bytes=40),
     ):
         return fn(*args), starts
 
 
-def learn(lane, job, n=3, tolerance=1e-11):
-    """Hold `job` to plain PyTorch. Return what `on_lane` saw on rank 0."""
-    results = launch(on_lane, lane, on_ranks, job, False, n=n, transport="torch")
+def learn(stream, job, n=3, tolerance=1e-11):
+    """Hold `job` to plain PyTorch. Return what `on_stream` saw on rank 0."""
+    results = launch(on_stream, stream, on_ranks, job, False, n=n, transport="torch")
     (state, order), starts = results[0]
     _, expected = in_one_process(job, order)
     for (theirs, _), _ in results:
@@ -96,7 +96,7 @@ class Decayed(Job):
         super().update(optimizer)
 
 
-@both_lanes
+@both_streams
 @pytest.mark.parametrize(
     "job",
     [
@@ -109,8 +109,8 @@ class Decayed(Job):
     ],
     ids=["decayed", "micro", "counted", "batch norm", "two passes", "odd"],
 )
-def test_parcels_leave_once_during_the_backward_pass(lane, job):
-    starts = learn(lane, job)
+def test_buckets_leave_once_during_the_backward_pass(stream, job):
+    starts = learn(stream, job)
     each = len(starts) // job.steps
     assert each > 1 and len(starts) == each * job.steps
     assert sum(early for _, early in starts) >= each * (job.steps - 5)
@@ -128,7 +128,7 @@ class Routed(Job):
 
 
 class RoutedAndNormalised(Routed):
-    """Ranks have sent different parcels when the backward pass comes to a collective."""
+    """Ranks have sent different buckets when the backward pass comes to a collective."""
 
     def model(self):
         return nn.Sequential(nn.BatchNorm1d(4, eps=0.1).double(), super().model())
@@ -138,7 +138,7 @@ class RoutedAndNormalised(Routed):
 
 
 class RoutedTwice(Routed):
-    """Ranks have sent different parcels when a second forward pass comes to `concat`."""
+    """Ranks have sent different buckets when a second forward pass comes to `concat`."""
 
     def terms(self, model, x, y, concat):
         yield self.loss(model, x, y)
@@ -167,7 +167,7 @@ class Surprising(Job):
                 (self.loss(model, *piece) / passes).backward()
 
 
-@both_lanes
+@both_streams
 @pytest.mark.parametrize(
     "job",
     [
@@ -177,25 +177,25 @@ class Surprising(Job):
         Surprising(steps=20),
     ],
 )
-def test_a_wrong_forecast_changes_no_result(lane, job):
-    assert any(early for _, early in learn(lane, job))
+def test_a_wrong_forecast_changes_no_result(stream, job):
+    assert any(early for _, early in learn(stream, job))
 
 
-@both_lanes
+@both_streams
 @pytest.mark.parametrize("job", [Job(micro_batch_size=2), Counted(micro_batch_size=2)])
-def test_a_forecast_changes_no_bit(lane, job):
+def test_a_forecast_changes_no_bit(stream, job):
     def without():
-        with mock.patch("abreast.train.gradients.Overlap", lambda channel: None):
+        with mock.patch("abreast.grad.reducer.Overlap", lambda group: None):
             return on_ranks(job, False)
 
-    early, starts = launch(on_lane, lane, on_ranks, job, False, n=3, transport="torch")[0]
-    late, late_starts = launch(on_lane, lane, without, n=3, transport="torch")[0]
+    early, starts = launch(on_stream, stream, on_ranks, job, False, n=3, transport="torch")[0]
+    late, late_starts = launch(on_stream, stream, without, n=3, transport="torch")[0]
     assert any(e for _, e in starts) and not any(e for _, e in late_starts)
     torch.testing.assert_close(early, late, rtol=0, atol=0)
 
 
-@both_lanes
-def test_loops_without_a_gradient_or_left_early_keep_the_lane_in_step(lane):
+@both_streams
+def test_loops_without_a_gradient_or_left_early_keep_the_stream_in_step(stream):
     class Interrupted(Job):
         def on_rank(self, world, model, batch):
             if self.step == 6:
@@ -209,24 +209,24 @@ def test_loops_without_a_gradient_or_left_early_keep_the_lane_in_step(lane):
         def before(self, model, step):
             self.step = step
 
-    assert any(early for _, early in learn(lane, Interrupted(steps=20)))
+    assert any(early for _, early in learn(stream, Interrupted(steps=20)))
 
 
-@both_lanes
-def test_a_rank_that_skips_a_loop_is_out_of_step_before_a_parcel_leaves(lane):
+@both_streams
+def test_a_rank_that_skips_a_loop_is_out_of_step(stream):
     class Skipping(Job):
         def before(self, model, step):
             if (step, abreast.init().rank) == (6, 1):
                 abreast.init().barrier()
 
-    error = failure(on_lane, lane, on_ranks, Skipping(), False, n=2, transport="torch")
+    error = failure(on_stream, stream, on_ranks, Skipping(), False, n=2, transport="torch")
     assert isinstance(error, abreast.OutOfStep)
-    assert "the start of `for ... in batch`" in str(error)
+    assert "the end of `for ... in batch`" in str(error)
 
 
-@both_lanes
+@both_streams
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_reduce_dtype_rounds_only_what_travels(lane, dtype):
+def test_reduce_dtype_rounds_only_what_travels(stream, dtype):
     rows = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
 
     def gradients(model, pieces, backward):
@@ -241,7 +241,7 @@ def test_reduce_dtype_rounds_only_what_travels(lane, dtype):
         model = world.replicate(nn.Linear(4, 8), reduce_dtype=dtype)
         return [gradients(model, b, world.backward) for b in world.loader(rows, 12, steps=6)][-1]
 
-    found, starts = launch(on_lane, lane, main, n=3, transport="torch")[0]
+    found, starts = launch(on_stream, stream, main, n=3, transport="torch")[0]
     torch.manual_seed(0)
     expected = gradients(nn.Linear(4, 8), [rows], lambda loss, count: loss.backward())
     assert {wire for wire, _ in starts} == {dtype}
@@ -262,7 +262,7 @@ def test_reduce_dtype_is_refused(bitwise, dtype, complaint):
 
 @pytest.mark.parametrize("hosts", ["abc", "aab"])
 @pytest.mark.parametrize("fault", ["raises", "is killed"])
-def test_a_fault_among_parcels_ends_the_run_and_is_blamed(hosts, fault):
+def test_a_fault_among_buckets_ends_the_run_and_is_blamed(hosts, fault):
     def commit(gradient):
         if fault == "is killed":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -274,12 +274,12 @@ def test_a_fault_among_parcels_ends_the_run_and_is_blamed(hosts, fault):
                 model[0].weight.register_hook(commit)
 
     with pytest.raises(abreast.RankFailed) as raised:
-        across(hosts, on_lane, HostLane, on_ranks, Faulty(), False)
+        across(hosts, on_stream, HostStream, on_ranks, Faulty(), False)
     assert raised.value.rank == 1
 
 
 @pytest.mark.parametrize("hosts", ["ab", "aab"])
-def test_a_run_may_end_with_parcels_that_nobody_asked_for(hosts):
+def test_a_run_may_end_with_buckets_that_nobody_asked_for(hosts):
     class Abandoned(Job):
         def update(self, optimizer):
             super().update(optimizer)
@@ -295,7 +295,36 @@ def test_a_run_may_end_with_parcels_that_nobody_asked_for(hosts):
             super().on_rank(world, model, batch)
 
     job = Abandoned(steps=7)
-    (state, order), starts = across(hosts, on_lane, HostLane, on_ranks, job, False)[0]
+    (state, order), starts = across(hosts, on_stream, HostStream, on_ranks, job, False)[0]
     assert len(starts) == 8 * 3
     expected = in_one_process(Job(steps=7), order)[1]
     torch.testing.assert_close(dict(state), dict(expected), rtol=0, atol=1e-11)
+
+
+@both_streams
+def test_a_backward_pass_outside_the_loop_overlaps_too(stream):
+    torch.manual_seed(0)
+    model, job = Normalised().model(), Job(samples=6)
+    steps = [[job.data() for _ in range(2)] for _ in range(10)]
+
+    def train(rows, no_sync):
+        optimizer = job.optimizer(model)
+        for first, second in steps:
+            with no_sync():
+                job.loss(model, *(t[rows] for t in first)).backward()
+            job.loss(model, *(t[rows] for t in second)).backward()
+            job.update(optimizer)
+        return model.state_dict()
+
+    def main():
+        world = abreast.init()
+        world.replicate(model)
+        return train(slice(world.rank, None, 3), world.no_sync)
+
+    results = launch(on_stream, stream, main, n=3, transport="torch")
+    expected = train(slice(None), nullcontext)
+    for state, starts in results:
+        torch.testing.assert_close(state, expected, rtol=0, atol=1e-11)
+        each = len(starts) // len(steps)
+        assert each > 1 and len(starts) == each * len(steps)
+        assert sum(early for _, early in starts) >= each * (len(steps) - 5)

@@ -110,6 +110,7 @@ def test_buffers_can_still_be_resized_as_quantization_observers_do(first):
     assert launch(main, n=2) == [[1, 3, 5]] * 2
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 def test_a_scripted_model_gets_the_whole_gradient_and_the_first_pieces_buffers():
     data = torch.arange(12.0).view(6, 2)
 
@@ -127,6 +128,14 @@ def test_a_scripted_model_gets_the_whole_gradient_and_the_first_pieces_buffers()
         torch.testing.assert_close(gradient, data.mean(0) / 2)
 
 
+def in_torchscript():
+    """Later releases of torch have dropped these."""
+    if hasattr(torch.jit, "script"):
+        yield torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
+    if hasattr(torch.jit, "trace"):
+        yield torch.jit.trace(nn.BatchNorm1d(2), torch.eye(2))
+
+
 def test_what_cannot_be_replicated_is_named():
     def main():
         from torch.distributed.device_mesh import init_device_mesh
@@ -139,8 +148,7 @@ def test_what_cannot_be_replicated_is_named():
             (nn.LazyLinear(2), "weight, which has no values yet"),
             (nn.Sequential(nn.SyncBatchNorm(2)), "convert_sync_batchnorm"),
             (nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), "pass the bare model"),
-            (torch.jit.script(nn.Sequential(nn.BatchNorm1d(2))), "TorchScript hides it"),
-            (torch.jit.trace(nn.BatchNorm1d(2), torch.eye(2)), "TorchScript hides it"),
+            *((model, "TorchScript hides it") for model in in_torchscript()),
             (nn.Embedding(3, 2, max_norm=0.5), r"renorm_\(2.0, 0, 0.5\)"),
             (nn.EmbeddingBag(3, 2, max_norm=1), "max_norm"),
             ([nn.Linear(1, 1)], "not this list"),

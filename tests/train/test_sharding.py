@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn, optim
 
 import abreast
-from abreast.train.sharding.division import Size, divide
+from abreast.optim.division import Size, divide
 from harness import both_transports, failure, launch
 
 same_bits = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)

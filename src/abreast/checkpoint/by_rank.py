@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from abreast.checkpoint import digests
 from abreast.checkpoint.staging import Stage, rehearse
 from abreast.checkpoint.stand_ins import revive
-from abreast.comm.channel import Channel
+from abreast.comm import objects
 from abreast.comm.fingerprint import Call
+from abreast.comm.scope import Scope
 from abreast.data.loader import Loader
 from abreast.errors import CheckpointError, warn
 
@@ -22,18 +23,18 @@ Differing = dict[int, dict[str, tuple[Any, Any]]]
 
 
 def collect(
-    channel: Channel, call: Call, things: Mapping[str, Any], states: Mapping[str, Any]
+    scope: Scope, call: Call, things: Mapping[str, Any], states: Mapping[str, Any]
 ) -> Differing:
     """Return them on rank 0. Models, optimizers and loaders are the same on all ranks."""
     keys = [k for k, thing in things.items() if not isinstance(thing, (Module, Optimizer, Loader))]
-    if channel.size == 1 or not keys:
+    if scope.size == 1 or not keys:
         return {}
     own = {}
     for key in keys:
         with suppress(CheckpointError):  # On rank 0, staging raises it again, for all.
             is_dict = states[key] is things[key]
             own[key] = digests.of_state(rehearse({key: states[key]})), is_dict or _keys(states[key])
-    main = channel.gather(call, own)[0]
+    main = objects.all_gather(scope.world, call, own)[0]
     # A `state_dict` with other keys than rank 0's is one that has gathered everything there.
     differing = {
         key: states[key]
@@ -42,19 +43,23 @@ def collect(
     }
     staged = Stage().prepare(differing, copy=False)
     sent = {key: (state, staged.types.get(key)) for key, state in staged.entries.items()}
-    return {rank: theirs for rank, theirs in enumerate(channel.gather(call, sent, dst=0)) if theirs}
+    return {
+        rank: theirs
+        for rank, theirs in enumerate(objects.gather(scope.world, call, sent, 0))
+        if theirs
+    }
 
 
-def choose(channel: Channel, saved: dict[str, Any], differing: Differing, ranks: int) -> None:
+def choose(scope: Scope, saved: dict[str, Any], differing: Differing, ranks: int) -> None:
     """Put this rank's own into `saved`, if there are as many `ranks` as saved them."""
-    if ranks == channel.size:
-        own = differing.get(channel.rank, {})
+    if ranks == scope.size:
+        own = differing.get(scope.rank, {})
         saved.update((key, revive(*own[key])) for key in own.keys() & saved.keys())
         return
     keys = sorted({key for theirs in differing.values() for key in theirs} & saved.keys())
-    if keys and channel.rank == 0:
+    if keys and scope.rank == 0:
         warn(
-            f"the checkpoint's {ranks} ranks each had their own {keys}, so with {channel.size} all "
+            f"the checkpoint's {ranks} ranks each had their own {keys}, so with {scope.size} all "
             "get rank 0's. Keep the same values on every rank, such as those of world.sum."
         )
 

@@ -31,8 +31,8 @@ class Checkpointer:
         every: int | timedelta | None,
         keep: int | None,
     ) -> None:
-        self._coordinator, self._channel = coordinator, coordinator.channel
-        self._is_solo, self._is_closed = self._channel.scope.alone, False
+        self._coordinator, self._scope = coordinator, coordinator.scope
+        self._is_solo, self._is_closed = self._scope.alone, False
         path = check_path(directory)
         keep = None if keep is None else whole_number("keep", keep, least=1)
         every = self._check_every(every)
@@ -80,7 +80,7 @@ class Checkpointer:
         if name is not None:
             check_name("a checkpoint", name)
         call = self._enter("saver.restore()" if name is None else f"saver.restore({name!r})")
-        if self._channel.scope.alone and not self._is_solo:
+        if self._scope.alone and not self._is_solo:
             raise ConfigError(
                 f"{call.name} at {call_site()} is inside world.on_main, where it would change "
                 "rank 0 alone. Call it on every rank."
@@ -103,7 +103,7 @@ class Checkpointer:
     def _check_every(self, every: Any) -> int | timedelta | None:
         if every is None:
             return None
-        if self._channel.scope.alone:
+        if self._scope.alone:
             raise ConfigError("`every` has no effect in world.on_main: call `save()` there.")
         if isinstance(every, timedelta):
             if every <= timedelta(0):
@@ -120,8 +120,8 @@ class Checkpointer:
         return call
 
     def _require_place(self, name: str) -> None:
-        scope = self._channel.scope
-        self._channel.enter(name)
+        scope = self._scope
+        self._scope.enter(name)
         if scope.alone and not scope.on_main:
             raise ConfigError(
                 f"{name} at {call_site()} is inside a function that each rank runs by "

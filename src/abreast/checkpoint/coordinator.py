@@ -25,13 +25,13 @@ from abreast.checkpoint.preemption import Preemption
 from abreast.checkpoint.saver import Saver, Shared
 from abreast.checkpoint.schedule import Chance
 from abreast.checkpoint.writer import Writer
-from abreast.comm.channel import Channel
+from abreast.comm import objects
 from abreast.comm.fingerprint import Call
-from abreast.comm.watch.watchdog import say
 from abreast.data.loader import Loader
 from abreast.errors import CheckpointError
-from abreast.events import Events
 from abreast.launch import link
+from abreast.runtime.log import say
+from abreast.step.stepper import Stepper
 
 _GRACE = 20.0
 _NEXT_BATCH = Call("the checkpointer, in `for batch in loader`")
@@ -53,8 +53,8 @@ class Coordinator:
     Training drives it through `before_batch`, `loader_ran_out` and `before_optimizer_step`.
     """
 
-    def __init__(self, channel: Channel, events: Events, seed: int) -> None:
-        self.channel, self._events, self._seed = channel, events, seed
+    def __init__(self, stepper: Stepper, seed: int) -> None:
+        self.scope, self._stepper, self._seed = stepper.scope, stepper, seed
         self._writers: WeakValueDictionary[Path, Writer] = WeakValueDictionary()
         self._failures: dict[Path, str] = {}
         self._savers: dict[int, Saver] = {}
@@ -68,7 +68,7 @@ class Coordinator:
 
     @cached_property
     def shared(self) -> Shared:
-        return Shared(self.channel, self._seed, Unapplied(self.channel.scope), self._saving)
+        return Shared(self.scope, self._seed, Unapplied(self.scope), self._saving)
 
     # What training calls.
 
@@ -77,14 +77,14 @@ class Coordinator:
         if not self._savers or self._preemption is None:
             return None
         news = News(self._preemption.received)
-        if self.channel.rank == 0:
+        if self.scope.rank == 0:
             due = tuple(n for n, saver in self._savers.items() if saver.schedule.is_due_by_time())
             news = News(news.signal, due, next(iter(self._failures.copy().values()), None))
         return news if any(news) else None
 
-    def before_batch(self, loader: Loader) -> None:
+    def before_batch(self, loader: Loader, is_quiet: bool) -> None:
         """Save, stop or raise, as is due just before `loader` hands out a batch."""
-        if not self._savers or self.channel.scope.alone:
+        if not self._savers or self.scope.alone:
             return
         self._loaders.add(loader)
         self._has_seen_a_batch = True
@@ -94,20 +94,20 @@ class Coordinator:
             saver.rewind(loader, ran_out=False)
             if loader.tracker.has_trained:
                 saver.schedule.count_batch()
-
-        heard = self.channel.survey(_NEXT_BATCH, self.news()).values()
+        # The last step's reports have said whether any rank has news, so mostly there is no round.
+        heard = [] if is_quiet else self.scope.world.agree(_NEXT_BATCH, self.news()).values
 
         self._act(loader, [news for news in heard if news is not None])
 
     def loader_ran_out(self, loader: Loader) -> None:
-        if not self.channel.scope.alone:
+        if not self.scope.alone:
             for saver in self._savers.values():
                 saver.commit()
                 saver.rewind(loader, ran_out=True)
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Count the step, and see that it will be saved. This sends no message."""
-        if self._preemption is None or self.channel.scope.alone:
+        if self._preemption is None or self.scope.alone:
             return
         self.shared.unapplied.count_step(optimizer)
         for saver in self._savers.values():
@@ -141,10 +141,8 @@ class Coordinator:
         """Let `saver`, which was made from `mapping`, save by itself."""
         if self._preemption is None:
             grace = settings.seconds("ABREAST_GRACE", settings.variable("ABREAST_GRACE") or _GRACE)
-            self._preemption = Preemption(self.channel.pulse, self.channel.rank, grace, self._join)
-            self._events.batch_due.listen(self.before_batch)  # type: ignore[arg-type]
-            self._events.loader_ran_out.listen(self.loader_ran_out)  # type: ignore[arg-type]
-            self._events.step_began.listen(self.before_optimizer_step)  # type: ignore[arg-type]
+            self._preemption = Preemption(self.scope.heartbeat, self.scope.rank, grace, self._join)
+            self._stepper.follow_with(self)
         self._preemption.listen()
         for earlier in self._savers.values():
             earlier.state.detach(mapping)
@@ -159,7 +157,7 @@ class Coordinator:
 
     def restored(self, saver: Saver, call: Call) -> None:
         """What `saver` has loaded is no progress for the others that hold it too."""
-        if self.channel.scope.alone or list(self._savers.values()) in ([], [saver]):
+        if self.scope.alone or list(self._savers.values()) in ([], [saver]):
             return
         things = self._hold_things(call)
         for other in self._savers.values():
@@ -214,7 +212,9 @@ class Coordinator:
         if any(saver.schedule.is_in_a_step_around(loader) for saver in savers):
             return
         own = [(saver.is_safe(), duties.only_reads(saver, savers)) for saver in savers]
-        told = dict(zip(savers, self.channel.gather(_NEXT_BATCH, own)[0], strict=True))
+        told = dict(
+            zip(savers, objects.all_gather(self.scope.world, _NEXT_BATCH, own)[0], strict=True)
+        )
         moved = [saver for saver in savers if not told[saver][1] and saver.has_moved(_NEXT_BATCH)]
         unsaved = [saver for saver in moved if not told[saver][0]]
         elsewhere = [saver for saver in unsaved if saver not in chances]
@@ -231,7 +231,7 @@ class Coordinator:
                     saver.save(_NEXT_BATCH, None, at_a_batch=True)
                 elif saver not in unsaved:
                     saver.wait(_NEXT_BATCH)
-            if self.channel.rank == 0:
+            if self.scope.rank == 0:
                 saved = [saver for saver in moved if saver in needed or saver not in unsaved]
                 reports = [f"{saver.last_saved} is saved in {saver.directory}" for saver in saved]
                 for report in reports or ["there is nothing new to save"]:
@@ -243,7 +243,9 @@ class Coordinator:
         """Forget each saver whose things some rank has dropped. The result keeps the rest alive."""
         things = {number: saver.state.things() for number, saver in self._savers.items()}
         if things:
-            gone = self.channel.gather(call, [n for n, held in things.items() if held is None])
+            gone = objects.all_gather(
+                self.scope.world, call, [n for n, held in things.items() if held is None]
+            )
             for number in {number for theirs in gone for number in theirs}:
                 self._savers.pop(number).release()
         return list(things.values())
@@ -258,7 +260,7 @@ class Coordinator:
     def _examine(self, optimizer: Optimizer) -> None:
         self._examined.add(optimizer)
         savers = list(self._savers.values())
-        if self.channel.rank == 0 and any(duties.is_starting(s, optimizer) for s in savers):
+        if self.scope.rank == 0 and any(duties.is_starting(s, optimizer) for s in savers):
             things = [thing for saver in savers for thing in (saver.state.things() or {}).values()]
             trackers = {loader: loader.tracker for loader in self._loaders}
             loaders = [
@@ -268,12 +270,14 @@ class Coordinator:
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
-        self._events.saving_began.emit()
+        self._stepper.events.saving_began.emit()
+        self.scope.saving = True
         try:
             with nullcontext() if self._preemption is None else self._preemption.put_off():
                 yield
         finally:
-            self._events.saving_ended.emit()
+            self.scope.saving = False
+            self._stepper.events.saving_ended.emit()
 
     def _join(self) -> None:
         for writer in list(self._writers.values()):

@@ -18,8 +18,8 @@ from typing import Any
 from abreast.checkpoint import layout
 from abreast.checkpoint.layout import Damaged, Label, Manifest
 from abreast.checkpoint.lock import Lock
-from abreast.comm.watch.watchdog import say
 from abreast.errors import CheckpointError, ConfigError, warn
+from abreast.runtime.log import say
 
 _NEW, _REPLACED, _RETIRED = ".abreast-new-", ".abreast-replaced-", ".abreast-retired-"
 _UNNAMED = re.compile(r"save-([0-9]{6,})(-step-[0-9]+)?")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from abreast.scope import Scope
-from abreast.train.parameters import parameters_of
+from abreast.comm.scope import Scope
+from abreast.model.parameters import parameters_of
 
 
 class Unapplied:

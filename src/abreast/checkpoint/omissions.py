@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from abreast.checkpoint.state import reach
 from abreast.data.loader import Loader
 from abreast.errors import call_site, warn
-from abreast.train.parameters import parameters_of
+from abreast.model.parameters import parameters_of
 
 
 def name_omissions(things: Iterable[Any], optimizer: Optimizer, loaders: list[Loader]) -> None:

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from abreast.comm.watch.pulse import Pulse
-from abreast.comm.watch.watchdog import say
+from abreast.comm.watchdog.heartbeat import Heartbeat
 from abreast.errors import warn
+from abreast.runtime.log import say
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _TICK = 0.05
@@ -24,9 +24,9 @@ class Preemption:
     """`before_ending` is called from another thread, if the run is about to end unsaved."""
 
     def __init__(
-        self, pulse: Pulse, rank: int, grace: float, before_ending: Callable[[], None]
+        self, heartbeat: Heartbeat, rank: int, grace: float, before_ending: Callable[[], None]
     ) -> None:
-        self._pulse, self._rank, self._grace = pulse, rank, grace
+        self._heartbeat, self._rank, self._grace = heartbeat, rank, grace
         self._before_ending = before_ending
         self.received: int | None = None
         self._is_busy = self._is_answered = False
@@ -114,7 +114,7 @@ class Preemption:
         deadline = time.monotonic() + self._grace
         while not self._is_answered:
             is_late = time.monotonic() >= deadline
-            is_hopeless = is_late or self._pulse.verdict is not None
+            is_hopeless = is_late or self._heartbeat.verdict is not None
             # In this order: the answer comes while it is still busy.
             if is_hopeless and not self._is_busy and not self._is_answered:
                 self._before_ending()

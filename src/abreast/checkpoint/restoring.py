@@ -11,8 +11,9 @@ from torch.nn import Module
 
 from abreast.checkpoint import digests, entries
 from abreast.checkpoint.filling import Filler
-from abreast.comm.channel import Channel
+from abreast.comm import objects
 from abreast.comm.fingerprint import Call
+from abreast.comm.scope import Scope
 from abreast.data.loader import Loader
 from abreast.errors import CheckpointError, call_site, name_ranks
 
@@ -43,7 +44,7 @@ def require_same_data(
 
 
 def require_fit(
-    channel: Channel,
+    scope: Scope,
     call: Call,
     folder: Path,
     things: Mapping[str, Any],
@@ -57,7 +58,7 @@ def require_fit(
     ]
     if more := len(found[_MOST_DIFFERENCES:]):
         found[_MOST_DIFFERENCES:] = [f"  and {more} more"]
-    if complaint := _first_complaint(channel, call, "\n".join(found)):
+    if complaint := _first_complaint(scope, call, "\n".join(found)):
         raise CheckpointError(
             f"{folder} does not fit the state of {complaint[0]} at {call_site()}:\n\n"
             f"{complaint[1]}\n\nNothing was changed. Build the same things as the run that "
@@ -66,7 +67,7 @@ def require_fit(
 
 
 def load(
-    channel: Channel, call: Call, folder: Path, things: Mapping[str, Any], saved: dict[str, Any]
+    scope: Scope, call: Call, folder: Path, things: Mapping[str, Any], saved: dict[str, Any]
 ) -> CheckpointError | None:
     """Empty `saved` into the things. Return the error to raise, if that went only part way."""
     modules = [thing for thing in things.values() if isinstance(thing, Module)]
@@ -78,7 +79,7 @@ def load(
         except Exception as error:
             problem, cause = f"{key} raised {type(error).__name__}: {error}", error
             break
-    if not (complaint := _first_complaint(channel, call, problem)):
+    if not (complaint := _first_complaint(scope, call, problem)):
         return None
     torn = CheckpointError(
         f"{folder} was only partly restored, because on {complaint[0]}, {complaint[1]}\n\n"
@@ -88,9 +89,9 @@ def load(
     return torn
 
 
-def _first_complaint(channel: Channel, call: Call, own: str) -> tuple[str, str] | None:
+def _first_complaint(scope: Scope, call: Call, own: str) -> tuple[str, str] | None:
     """Return the ranks that have it and the complaint, on all ranks, if any has one."""
-    complaints = channel.gather(call, own)
+    complaints = objects.all_gather(scope.world, call, own)
     if (first := next(filter(None, complaints), None)) is None:
         return None
     return name_ranks(r for r, theirs in enumerate(complaints) if theirs == first), first

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from abreast import randomness
 from abreast.data.loader import Loader
 from abreast.data.meter import Meter
+from abreast.runtime import randomness
 
 
 class Rewind:

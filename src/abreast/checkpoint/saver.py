@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
-from abreast import randomness
 from abreast.checkpoint import (
     by_rank,
     digests,
@@ -35,13 +34,14 @@ from abreast.checkpoint.stand_ins import revive
 from abreast.checkpoint.state import State
 from abreast.checkpoint.transfer import from_main
 from abreast.checkpoint.writer import Job, Writer
-from abreast.comm.channel import Channel
 from abreast.comm.codec import is_plain
 from abreast.comm.fingerprint import Call
+from abreast.comm.scope import Scope
 from abreast.comm.turns import run_on_main
-from abreast.comm.watch.watchdog import say
 from abreast.data.loader import Loader
 from abreast.errors import CheckpointError, ConfigError, call_site, warn
+from abreast.runtime import randomness
+from abreast.runtime.log import say
 
 _SAME_ARGUMENTS = "Every rank must pass the same names in `state`, and the same `every` and `keep`."
 
@@ -49,7 +49,7 @@ _SAME_ARGUMENTS = "Every rank must pass the same names in `state`, and the same 
 class Shared(NamedTuple):
     """What all savers of a World have in common."""
 
-    channel: Channel
+    scope: Scope
     seed: int
     unapplied: Unapplied
     saving: Callable[[], AbstractContextManager[None]]
@@ -76,9 +76,9 @@ class Saver:
         every: int | timedelta | None,
         keep: int | None,
     ) -> None:
-        self._shared, self._channel, self.keep = shared, shared.channel, keep
+        self._shared, self._scope, self.keep = shared, shared.scope, keep
         self.state = State(state, self.release)
-        self.schedule = Schedule(self._channel.scope, self.state, every)
+        self.schedule = Schedule(self._scope, self.state, every)
         self.directory = Path()
         self.writer: Writer | None = None
         """Only rank 0 has one."""
@@ -108,7 +108,7 @@ class Saver:
         facts = {"state": list(self.state.names), "every": self.schedule.every, "keep": self.keep}
         told = tuple((name, str(value)) for name, value in facts.items())
         call = Call("world.checkpointer(...)", told, _SAME_ARGUMENTS)
-        self._channel.exchange(call)
+        self._scope.world.barrier(call)
         states = self._outline()
 
         def open_on_main() -> Path:
@@ -116,7 +116,7 @@ class Saver:
             self.writer = writer_for()
             return self.writer.directory.path
 
-        self.directory = run_on_main(self._channel, call, open_on_main)
+        self.directory = run_on_main(self._scope, call, open_on_main)
         self._set_origin(states)
 
     def release(self) -> None:
@@ -135,9 +135,9 @@ class Saver:
             self.state.follow()
             self.schedule.add_loaders()
             self._is_examined = False
-        if not self._is_examined and not self._channel.scope.alone:
+        if not self._is_examined and not self._scope.alone:
             self._is_examined, states = True, self._outline()
-            run_on_main(self._channel, call, lambda: self._examine(states))
+            run_on_main(self._scope, call, lambda: self._examine(states))
 
     # Saving
 
@@ -151,7 +151,7 @@ class Saver:
         if name is None:
             self._saved_at, self.last_saved = self._progress(), _name_step(self._step())
             self.schedule.restart_clock()
-            if not self._channel.scope.alone:  # All ranks must count steps alike.
+            if not self._scope.alone:  # All ranks must count steps alike.
                 self._held = self._held_job = None
                 self.schedule.restart(self.schedule.mark())
         return folder
@@ -180,7 +180,7 @@ class Saver:
 
     def commit(self) -> None:
         """Write what is held, if its pass has trained by now. This sends no message."""
-        if (held := self._held) is None or self._channel.scope.alone:
+        if (held := self._held) is None or self._scope.alone:
             return
         loader = held.loader()
         if loader is None or loader.tracker.passes != held.passes:
@@ -197,7 +197,7 @@ class Saver:
     def wait(self, call: Call) -> None:
         self.commit()
         with self._shared.saving():
-            run_on_main(self._channel, call, lambda: self._writer().finish())
+            run_on_main(self._scope, call, lambda: self._writer().finish())
 
     def has_moved(self, call: Call) -> bool:
         """Say whether the state has changed since it was made or restored. A collective."""
@@ -208,7 +208,7 @@ class Saver:
         if self.state.has_optimizer or activity == self._activity():
             return False
         states = self._outline()
-        return bool(run_on_main(self._channel, call, lambda: self._digest(states) != digest))
+        return bool(run_on_main(self._scope, call, lambda: self._digest(states) != digest))
 
     def is_safe(self) -> bool:
         """Say whether a signal needs no other checkpoint. Rank 0 knows, which may save alone."""
@@ -225,8 +225,8 @@ class Saver:
     ) -> Any:
         """Gather the state, and on rank 0 stage it and pass it to `then`."""
         self._require_whole()
-        channel, things, leader = self._channel, self._things(), self.schedule.leader()
-        ranks, step = channel.size, self._step()
+        scope, things, leader = self._scope, self._things(), self.schedule.leader()
+        ranks, step = scope.size, self._step()
         with self._shared.saving():
             # On every rank, since taking a state may be a collective.
             states = {
@@ -241,9 +241,9 @@ class Saver:
                 "in_epoch": at_a_batch or in_epoch or random is not None,
                 "leader": leader and self.state.name_of(leader),
                 "random": generators.collect(
-                    channel, call, random or randomness.export_state(channel.device)
+                    scope, call, random or randomness.export_state(scope.device)
                 ),
-                "by_rank": by_rank.collect(channel, call, things, states),
+                "by_rank": by_rank.collect(scope, call, things, states),
                 "seed": self._shared.seed,
                 "data": self._data,
                 "entries": {key: entries.describe(thing) for key, thing in things.items()},
@@ -262,28 +262,28 @@ class Saver:
                     self._writer(), Job(name, staged.entries, staged.parameters, label, self.keep)
                 )
 
-            return run_on_main(channel, call, on_main)
+            return run_on_main(scope, call, on_main)
 
     # Restoring
 
     def restore(self, call: Call, name: str | None) -> bool:
-        channel, things, saved = self._channel, self._things(), dict[str, Any]()
+        scope, things, saved = self._scope, self._things(), dict[str, Any]()
         self.commit()
-        found = run_on_main(channel, call, lambda: self._read(name, saved))
+        found = run_on_main(scope, call, lambda: self._read(name, saved))
         if found is None:
             self._has_tried_restoring |= name is None
             self.began_afresh |= name is None
             return False
         folder, label, is_whole = found
-        saved = from_main(channel, call, saved)
+        saved = from_main(scope, call, saved)
         own = saved.pop(layout.OWN)
         saved = {key: revive(plain, own.get("types", {}).get(key)) for key, plain in saved.items()}
-        by_rank.choose(channel, saved, own.get("by_rank", {}), label.ranks)
+        by_rank.choose(scope, saved, own.get("by_rank", {}), label.ranks)
         pairing.put_in_present_order(things, saved, own)
-        restoring.require_fit(channel, call, folder, things, saved, own["entries"])
+        restoring.require_fit(scope, call, folder, things, saved, own["entries"])
 
         self._held = self._held_job = self._torn = None
-        if torn := restoring.load(channel, call, folder, things, saved):
+        if torn := restoring.load(scope, call, folder, things, saved):
             self._torn = str(torn)
             raise torn
         self._shared.unapplied.load(things, self.state.parameters(), own.get("gradients", {}))
@@ -294,13 +294,13 @@ class Saver:
         self._has_tried_restoring |= name is None
         self.start_over()
 
-        random = generators.choose(channel, own["random"])
-        randomness.import_state(random, channel.device)
+        random = generators.choose(scope, own["random"])
+        randomness.import_state(random, scope.device)
         leader = self.schedule.leader()
         key = own.get("leader", leader and self.state.name_of(leader))
         goes_on = own["in_epoch"] and (key is None or key in things)
         self._rewind = Rewind(things, key, self._progress(), random) if goes_on else None
-        if name is None and channel.rank == 0:
+        if name is None and scope.rank == 0:
             step = "" if leader is None else f" at step {self._step()}"
             say(f"resuming{step} from {folder}.")
         return True
@@ -321,7 +321,7 @@ class Saver:
         if rewind.progress != self._progress():
             self._rewind = None
         elif rewind.leader in (None, self.state.name_of(loader)):
-            rewind.apply(self.state.things() or {}, loader, self._channel.device)
+            rewind.apply(self.state.things() or {}, loader, self._scope.device)
             # Not at the batch itself, which may be only a peek, nor at the end of a scoring.
             if ran_out and loader.tracker.saved.beginning is None:
                 self._rewind = None
@@ -381,7 +381,7 @@ class Saver:
         return self.schedule.progress() if self.state.has_loader else self._activity()
 
     def _activity(self) -> tuple[int, ...]:
-        return self._channel.scope.batches, self._channel.scope.optimizer_steps
+        return self._scope.batches, self._scope.optimizer_steps
 
     def _outline(self) -> dict[str, Any]:
         """Return the states, at little cost. All ranks must call this."""
@@ -408,7 +408,7 @@ class Saver:
         digest = None
         if not self.state.has_optimizer:
             states = self._outline() if states is None else states
-            digest = self._digest(states) if self._channel.rank == 0 else None
+            digest = self._digest(states) if self._scope.rank == 0 else None
         self._origin = self.schedule.progress(), self._activity(), digest
 
     def _digest(self, states: dict[str, Any]) -> str:

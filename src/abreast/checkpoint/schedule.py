@@ -11,9 +11,9 @@ from enum import Enum
 from weakref import WeakKeyDictionary
 
 from abreast.checkpoint.state import State
+from abreast.comm.scope import Scope
 from abreast.data.loader import Loader
 from abreast.errors import ConfigError, call_site
-from abreast.scope import Scope
 
 _NO_BATCH = """\
 `every` saves just before a loader hands out a batch, so it would never save here. Take each \

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from abreast.checkpoint import entries
 from abreast.checkpoint.filling import is_learned
 from abreast.data.loader import Loader
-from abreast.train.parameters import parameters_of
+from abreast.model.parameters import parameters_of
 
 _DEEPEST, _WIDEST = 3, 1000
 

@@ -1,4 +1,4 @@
-"""Give all ranks what rank 0 has read, with no more memory than one copy and one chunk."""
+"""Give all ranks what rank 0 has read, with no more memory than one copy."""
 
 from __future__ import annotations
 
@@ -9,32 +9,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast.comm.channel import Channel
+from abreast.comm import objects
 from abreast.comm.codec import is_plain
 from abreast.comm.fingerprint import Call
+from abreast.comm.scope import Scope
 
-_CHUNK_BYTES = 16 * 2**20
 
-
-def from_main(channel: Channel, call: Call, value: Any) -> Any:
+def from_main(scope: Scope, call: Call, value: Any) -> Any:
     """Return rank 0's `value`, whose tensors are on the CPU. They keep their strides and ties."""
-    if channel.size == 1:
+    if scope.size == 1:
         return value
     outline, blocks = None, []
-    if channel.rank == 0:
+    if scope.rank == 0:
         packer = _Packer(file := io.BytesIO())
         packer.dump(value)
         blocks = packer.blocks
         outline = file.getvalue(), [len(block) for block in blocks]
-    pickled, sizes = channel.gather(call, outline)[0]
-    if channel.rank != 0:
-        blocks = [torch.zeros(size, dtype=torch.uint8, device="cpu") for size in sizes]
-    for block in blocks:
-        for start in range(0, len(block), _CHUNK_BYTES):
-            # The greatest of a byte and zeros is that byte: a broadcast, and in place.
-            chunk = block[start : start + _CHUNK_BYTES]
-            channel.reduce(call, chunk, chunk, "max")
-    return value if channel.rank == 0 else _Unpacker(pickled, blocks).load()
+    pickled, sizes = objects.broadcast(scope.world, call, outline)
+    if scope.rank != 0:
+        blocks = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
+    scope.world.broadcast(None, blocks)
+    return value if scope.rank == 0 else _Unpacker(pickled, blocks).load()
 
 
 class _Packer(pickle.Pickler):

@@ -15,8 +15,8 @@ from abreast.cli.foreground import supervise
 from abreast.errors import ConfigError
 from abreast.launch.gpus import count_gpus
 from abreast.launch.processes import Starter, spawn
-from abreast.launch.report import in_our_name
 from abreast.launch.supervisor import Outcome, Supervisor
+from abreast.runtime.log import in_our_name
 
 
 def register(parser: argparse.ArgumentParser) -> None:

@@ -1,1 +1,6 @@
-"""Collectives on values, the transports under them, and the checks that keep ranks in step."""
+"""Communication between ranks.
+
+`group` has the collectives on tensors, over `backends`. `scope` says which group a call spans, and
+`reductions`, `concat`, `objects` and `turns` are the World's collectives on nested values.
+`rendezvous` connects the ranks, and the `watchdog` ends a wait that cannot end well.
+"""

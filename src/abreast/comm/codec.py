@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import io
 import pickle
 from types import SimpleNamespace
@@ -20,6 +21,11 @@ def flat(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return a contiguous tensor's memory as one row of bytes, on its device."""
+    return flat(tensor.detach()).view(torch.uint8)
+
+
 def raw(tensor: Tensor) -> memoryview:
     """Return a tensor's bytes. For a contiguous CPU tensor, this is its own memory."""
     row = flat(tensor.detach().cpu())
@@ -32,7 +38,9 @@ def raw(tensor: Tensor) -> memoryview:
     return np.asarray(SimpleNamespace(__array_interface__=layout, owner=row)).data
 
 
-def from_raw(data: bytes | memoryview, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def from_raw(
+    data: bytes | bytearray | memoryview, dtype: torch.dtype, shape: tuple[int, ...]
+) -> Tensor:
     """Return a new CPU tensor that holds `data`."""
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     raw(tensor)[:] = data
@@ -59,6 +67,12 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (
         tensor.is_meta or tensor.is_nested or tensor.is_quantized
     )
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """A sum is the cheapest way to look at every element. It may overflow, so then look again."""
+    numbers = tensor.coalesce().values() if tensor.is_sparse else tensor
+    return cmath.isfinite(numbers.sum().item()) or bool(numbers.isfinite().all())
 
 
 class _ByName(pickle.Pickler):

@@ -1,7 +1,7 @@
 """Notice that ranks are in different calls, before any of them uses the data.
 
-Each call has a stamp of a few bytes that travels with its first round. All ranks see every
-stamp that differs, so all reach the same verdict without another message.
+Each call has a fingerprint of a few bytes that travels with its first round. All ranks see every
+fingerprint that differs, so all reach the same verdict without another message.
 """
 
 from __future__ import annotations
@@ -14,13 +14,15 @@ from typing import NamedTuple
 
 from abreast.errors import OutOfStep, rank_table
 
-# Number, digest, batches done, forward pass, ranks that take part, role, wants a gradient.
-_STAMP = struct.Struct("<Q8sQIIB?")
-STAMP_BYTES = _STAMP.size
-_ROLE = STAMP_BYTES - 2
-CALLER, CLOSING = 0, 1
+# The call's number and digest, the batches done, the subgroup's tag and size, and the role. Then
+# what may differ: a flag, and how many sums this rank has started on its communication stream.
+_FINGERPRINT = struct.Struct("<Q8sQIIB?I")
+BYTES = _FINGERPRINT.size
+_ROLE, _FLAG = BYTES - 6, BYTES - 5
+CALLER, ONLOOKER = 0, 1
+"""An onlooker waits for all ranks, and meanwhile follows the rounds that subgroups make."""
 
-pack_stamp = _STAMP.pack
+pack = _FINGERPRINT.pack
 
 _SAME_CALLS = """Every rank must make the same collective calls in the same order.
 If one of these lines is under a condition such as `if world.is_main:`, move the call above it:
@@ -50,7 +52,7 @@ class Account(NamedTuple):
 
 
 class Disagreement(Exception):
-    """The stamps of one round do not fit together. Every rank raises it in the same round."""
+    """The fingerprints of one round do not fit together. Every rank raises it in that round."""
 
 
 @lru_cache(maxsize=256)
@@ -58,35 +60,34 @@ def digest(call: Call) -> bytes:
     return hashlib.blake2b(repr(call).encode(errors="replace"), digest_size=8).digest()
 
 
-def check(stamps: Iterable[tuple[bytes, int]]) -> None:
-    """Raise `Disagreement` unless these stamps, each with its count of ranks, belong to one call.
+def check(fingerprints: Iterable[tuple[bytes, int]]) -> None:
+    """Raise `Disagreement` unless these, each with its count of ranks, belong to one call.
 
-    Ranks with no piece of a forward pass already stand at the end of the loop while the others
-    make calls within it. That is in order as long as all who hold a piece do make the call.
+    A subgroup's call is in order if all its ranks make it, and all others look on.
     """
-    everyone = list(stamps)
-    callers = [(stamp, n) for stamp, n in everyone if stamp[_ROLE] == CALLER] or everyone
+    everyone = list(fingerprints)
+    callers = [(theirs, n) for theirs, n in everyone if theirs[_ROLE] == CALLER] or everyone
     first = callers[0][0]
-    is_complete = sum(n for _, n in callers) == _STAMP.unpack(first)[4]
-    if not (is_complete and all(is_alike(stamp, first) for stamp, _ in callers)):
+    is_complete = sum(n for _, n in callers) == _FINGERPRINT.unpack(first)[4]
+    if not (is_complete and all(theirs[:_FLAG] == first[:_FLAG] for theirs, _ in callers)):
         raise Disagreement
 
 
 def neutral(ranks: int) -> bytes:
-    """Return a stamp for a round among `ranks` ranks that cannot disagree about it."""
-    return pack_stamp(0, bytes(8), 0, 0, ranks, CALLER, False)
+    """Return a fingerprint for a round among `ranks` ranks that cannot disagree about it."""
+    return pack(0, bytes(8), 0, 0, ranks, CALLER, False, 0)
 
 
-def is_alike(stamp: bytes, other: bytes) -> bool:
-    return stamp[:-1] == other[:-1]
+def role(fingerprint: bytes) -> int:
+    return fingerprint[_ROLE]
 
 
-def role(stamp: bytes) -> int:
-    return stamp[_ROLE]
+def flag(fingerprint: bytes) -> bool:
+    return bool(fingerprint[_FLAG])
 
 
-def wants_gradient(stamp: bytes) -> bool:
-    return bool(stamp[-1])
+def started(fingerprint: bytes) -> int:
+    return int(_FINGERPRINT.unpack(fingerprint)[-1])
 
 
 def explain(number: int, accounts: Mapping[int, Account]) -> OutOfStep:

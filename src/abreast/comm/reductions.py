@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abreast.comm import crossing, leaves
-from abreast.comm.channel import Channel
+from abreast.comm import differentiable, leaves, objects
+from abreast.comm.backends import Op
 from abreast.comm.codec import flat
 from abreast.comm.fingerprint import Call
-from abreast.comm.transport import Op
+from abreast.comm.scope import Scope
 from abreast.errors import ConfigError, call_site
 from abreast.nested import flatten
 
@@ -24,56 +24,57 @@ Reduction = Op | Literal["mean"]
 _NAMES = {op: f"world.{op}(x)" for op in ("sum", "mean", "min", "max")}
 # What every backend reduces as it is. Other dtypes are widened, and rounded once at the end.
 _NATIVE = frozenset({torch.float32, torch.float64, torch.int32, torch.int64})
+_STRIDED = torch.strided
 _SIGN_BIT = -(2**63)
 
 
-def reduce(channel: Channel, value: Any, op: Op, out: Tensor | None = None, name: str = "") -> Any:
+def reduce(scope: Scope, value: Any, op: Op, out: Tensor | None = None, name: str = "") -> Any:
     """`name` is for a caller that wants errors to speak of it, rather than of `world.sum`."""
     name = name or _NAMES[op]
-    channel.enter(name, spans_pass=True)
-    if out is not None:
-        _check_out(name, value, out)
-    if not _is_simple(value) or not (out is None or out is value):
-        result = _reduce_nested(channel, value, op, name)
-        if out is None:
-            return result
-        _check_fit(name, result, out)
-        return out.copy_(result)
+    group = scope.enter(name, spans_pass=True)
+    is_simple = (
+        type(value) is Tensor
+        and (dtype := value.dtype) in _NATIVE
+        and value.layout is _STRIDED
+        and value.is_contiguous()
+        and (place := value.is_cpu or (value.is_cuda and "cuda"))
+    )
+    if is_simple and (out is None or out is value) and not value.requires_grad:
+        # The common case, in which every call in Python shows.
+        target = torch.empty_like(value) if out is None else value
+        wanted = group.all_reduce(_simple_call(name, dtype, value.shape, place), value, target, op)
+        if wanted and out is None and torch.is_grad_enabled():  # Another rank's needs a gradient.
+            return differentiable.attach(scope, name, [value], [target], [_whole], sum_tensors)[0]
+        return target
+    if out is None:
+        return _reduce_nested(scope, value, op, name)
+    _check_out(name, value, out)
+    _check_fit(name, result := _reduce_nested(scope, value, op, name), out)
+    return out.copy_(result)
 
-    wanted = value.requires_grad and op == "sum" and torch.is_grad_enabled()
-    source = value.detach() if value.requires_grad else value
-    target = torch.empty_like(source) if out is None else source
-    call = _simple_call(name, value.dtype, value.shape, value.is_cpu or value.device.type)
-    wanted = channel.reduce(call, source, target, op, 1.0, wanted)
-    if out is not None:
-        return out
-    if wanted and torch.is_grad_enabled():
-        return crossing.attach(channel, name, [value], [target], [_whole], sum_tensors)[0]
-    return target
 
-
-def mean(channel: Channel, value: Any, count: float | Tensor | None = None) -> Any:
+def mean(scope: Scope, value: Any, count: float | Tensor | None = None) -> Any:
     name = _NAMES["mean"]
-    channel.enter(name, spans_pass=True)
-    piece = channel.scope.loop and channel.scope.loop.piece
+    scope.enter(name, spans_pass=True)
+    piece = scope.piece
     weight = (piece.size if piece else 1) if count is None else as_count(count)
-    return _reduce_nested(channel, value, "mean", name, weight)
+    return _reduce_nested(scope, value, "mean", name, weight)
 
 
-def sum_tensors(channel: Channel, tensors: list[Tensor], name: str) -> list[Tensor]:
-    """Sum over the company, differentiably, under the name of the call that needs it."""
+def sum_tensors(scope: Scope, tensors: list[Tensor], name: str) -> list[Tensor]:
+    """Sum over the group, differentiably, under the name of the call that needs it."""
     if len(tensors) == 1:
-        return [reduce(channel, tensors[0], "sum", name=name)]
-    return list(reduce(channel, tensors, "sum", name=name))
+        return [reduce(scope, tensors[0], "sum", name=name)]
+    return list(reduce(scope, tensors, "sum", name=name))
 
 
 def sum_in_place(
-    channel: Channel, name: str, tensor: Tensor, scale: float, wants_gradient: bool = False
+    scope: Scope, name: str, tensor: Tensor, scale: float, wants_gradient: bool = False
 ) -> bool:
     """Sum `scale` times a contiguous tensor of ours. Return whether any rank `wants_gradient`."""
-    channel.enter(name, spans_pass=True)
+    group = scope.enter(name, spans_pass=True)
     call = _simple_call(name, tensor.dtype, tensor.shape, tensor.is_cpu or tensor.device.type)
-    return channel.reduce(call, tensor, tensor, "sum", scale, wants_gradient)
+    return group.all_reduce(call, tensor, tensor, "sum", scale, wants_gradient)
 
 
 def as_count(count: Any) -> float:
@@ -83,16 +84,6 @@ def as_count(count: Any) -> float:
     if not isinstance(number, (int, float)) or not 0 <= number < math.inf:
         raise ConfigError(f"count at {call_site()} must be one number, 0 or more, not {count!r}.")
     return number
-
-
-def _is_simple(value: Any) -> bool:
-    return (
-        type(value) is Tensor
-        and value.dtype in _NATIVE
-        and value.layout is torch.strided
-        and (value.is_cpu or value.is_cuda)
-        and value.is_contiguous()
-    )
 
 
 @lru_cache(maxsize=256)
@@ -123,7 +114,7 @@ def _whole(total: Tensor) -> Tensor:
     return total
 
 
-def _reduce_nested(channel: Channel, value: Any, op: Reduction, name: str, count: float = 1) -> Any:
+def _reduce_nested(scope: Scope, value: Any, op: Reduction, name: str, count: float = 1) -> Any:
     items, structure = flatten(value, sort_keys=True)
     paths = structure.paths("x")
     numbers: dict[int, Any] = {}
@@ -147,21 +138,21 @@ def _reduce_nested(channel: Channel, value: Any, op: Reduction, name: str, count
         # It must pair up with the quick way, which other ranks may take with their strides.
         source = value.detach().contiguous()
         results: dict[int, Any] = {0: torch.empty_like(source)}
-        if channel.reduce(call, source, results[0], op, 1.0, bool(tracked)):
+        if scope.group.all_reduce(call, source, results[0], op, 1.0, bool(tracked)):
             tracked = [0]
     else:
-        reports = channel.gather(call, (numbers, count, tracked))
+        reports = objects.all_gather(scope.group, call, (numbers, count, tracked))
         counts = [theirs for _, theirs, _ in reports]
         total = sum(counts)
         tracked = sorted({place for _, _, theirs in reports for place in theirs})
         results = {p: _fold_numbers([r[0][p] for r in reports], counts, op) for p in numbers}
-        results |= _reduce_tensors(channel, name, tensors, op, count, total)
+        results |= _reduce_tensors(scope, name, tensors, op, count, total)
 
     if tracking and tracked:
         share = partial(torch.mul, other=count / (total or 1)) if op == "mean" else _whole
         inputs, outputs = [tensors[p] for p in tracked], [results[p] for p in tracked]
-        attached = crossing.attach(
-            channel, name, inputs, outputs, [share] * len(inputs), sum_tensors
+        attached = differentiable.attach(
+            scope, name, inputs, outputs, [share] * len(inputs), sum_tensors
         )
         results.update(zip(tracked, attached, strict=True))
     return structure.rebuild(leaves.like(leaf, results[p]) for p, leaf in enumerate(items))
@@ -182,7 +173,7 @@ def _fold_numbers(values: Sequence[Any], counts: Sequence[float], op: Reduction)
 
 
 def _reduce_tensors(
-    channel: Channel,
+    scope: Scope,
     name: str,
     tensors: dict[int, Tensor],
     op: Reduction,
@@ -195,12 +186,11 @@ def _reduce_tensors(
         groups.setdefault((wide.dtype, wide.device), {})[place] = wide
 
     results = {}
-    whole_world = len(channel.company()) == channel.size
     for group in groups.values():
         row = torch.cat(list(group.values()))
         if op == "mean":
             row = row.mul_(count) if count else row.zero_()
-        channel.reduce(None if whole_world else Call(name), row, row, "sum" if op == "mean" else op)
+        scope.group.all_reduce(None, row, row, "sum" if op == "mean" else op)
         if op == "mean":
             row /= total
         for place, part in zip(group, row.split([t.numel() for t in group.values()]), strict=True):

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from abreast import randomness
-from abreast.comm import codec
-from abreast.comm.channel import Channel
+from abreast.comm import codec, objects
 from abreast.comm.fingerprint import Call
+from abreast.comm.scope import Scope
 from abreast.errors import RankFailed, name_ranks
+from abreast.runtime import randomness
 
 _ON_MAIN = Call("world.on_main(fn)")
 _MAIN_FIRST = Call("world.main_first()")
@@ -34,29 +34,30 @@ def _failure(error: Exception) -> _Failure:
     return _Failure(pickled, f"{type(error).__name__}: {error}", trace)
 
 
-def _after_waiting(channel: Channel, call: Call, report: Any) -> list[Any]:
-    with channel.pulse.patiently():
-        return channel.gather(call, report)
+def _after_waiting(scope: Scope, call: Call, report: Any) -> list[Any]:
+    with scope.heartbeat.patiently():
+        return objects.all_gather(scope.world, call, report)
 
 
-def run_on_main(channel: Channel, call: Call, function: Callable[[], Any]) -> Any:
+def run_on_main(scope: Scope, call: Call, function: Callable[[], Any]) -> Any:
     """Run `function` on rank 0, and give every rank its result or its exception.
 
     What it draws from the random generators counts as drawn everywhere, as in one process.
     """
-    channel.enter(call.name)
+    group = scope.enter(call.name)
     # First see that all have come this far, since the wait that follows has no limit.
-    channel.exchange(call)
-    if channel.rank == 0:
-        before = codec.encode(randomness.export_state(channel.device))
+    group.barrier(call)
+    if scope.rank == 0:
+        before = codec.encode(randomness.export_state(scope.device))
 
         def announce(outcome: Any) -> None:
-            state = randomness.export_state(channel.device)
-            _after_waiting(channel, call, None if codec.encode(state) == before else state)
-            channel.gather(call, outcome, users=True)
+            state = randomness.export_state(scope.device)
+            _after_waiting(scope, call, None if codec.encode(state) == before else state)
+            objects.rehearse(scope, call, outcome)
+            objects.broadcast(group, call, outcome)
 
         try:
-            with channel.scope.by_itself(on_main=not channel.scope.alone):
+            with scope.by_itself(on_main=not scope.alone):
                 result = function()
         except Exception as error:
             announce(_failure(error))
@@ -64,9 +65,9 @@ def run_on_main(channel: Channel, call: Call, function: Callable[[], Any]) -> An
         announce(result)
         return result
 
-    if (state := _after_waiting(channel, call, None)[0]) is not None:
-        randomness.import_state(state, channel.device)
-    result = channel.gather(call, None)[0]
+    if (state := _after_waiting(scope, call, None)[0]) is not None:
+        randomness.import_state(state, scope.device)
+    result = objects.broadcast(group, call, None)
     if not isinstance(result, _Failure):
         return result
     origin = RankFailed(f"rank 0 raised {result.summary}, in {call.name}:\n{result.trace}", 0)
@@ -75,31 +76,30 @@ def run_on_main(channel: Channel, call: Call, function: Callable[[], Any]) -> An
     raise codec.decode(result.pickled) from origin
 
 
-def on_main(channel: Channel, function: Callable[[], Any]) -> Any:
-    return run_on_main(channel, _ON_MAIN, function)
+def on_main(scope: Scope, function: Callable[[], Any]) -> Any:
+    return run_on_main(scope, _ON_MAIN, function)
 
 
 @contextmanager
-def main_first(channel: Channel) -> Iterator[None]:
-    channel.enter(_MAIN_FIRST.name)
-    channel.exchange(_MAIN_FIRST)
-    if channel.rank != 0:
-        _end_turn(channel)
-    channel.scope.taking_turns = True
+def main_first(scope: Scope) -> Iterator[None]:
+    scope.enter(_MAIN_FIRST.name).barrier(_MAIN_FIRST)
+    if scope.rank != 0:
+        _end_turn(scope)
+    scope.taking_turns = True
     try:
-        with randomness.Snapshot(channel.device):
+        with randomness.Snapshot(scope.device):
             yield
     except Exception as error:
-        _after_waiting(channel, _MAIN_FIRST, _failure(error).summary)
+        _after_waiting(scope, _MAIN_FIRST, _failure(error).summary)
         raise
     finally:
-        channel.scope.taking_turns = False
-    _end_turn(channel)
-    if channel.rank == 0:
-        _end_turn(channel)
+        scope.taking_turns = False
+    _end_turn(scope)
+    if scope.rank == 0:
+        _end_turn(scope)
 
 
-def _end_turn(channel: Channel) -> None:
-    for rank, problem in enumerate(_after_waiting(channel, _MAIN_FIRST, None)):
+def _end_turn(scope: Scope) -> None:
+    for rank, problem in enumerate(_after_waiting(scope, _MAIN_FIRST, None)):
         if problem is not None:
             raise RankFailed(f"{name_ranks([rank])} raised {problem}, in world.main_first().", rank)

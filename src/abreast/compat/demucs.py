@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from abreast.comm import objects, reductions
-from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
+from abreast.comm.scope import Scope
 from abreast.compat import group
 from abreast.errors import OutOfStep, call_site, rank_table
 
@@ -49,23 +49,23 @@ def average(metrics: Mapping[Any, Any] | Sequence[Any], count: float = 1.0) -> A
     >>> average({"b": 1, "a": 2})
     {'a': 2, 'b': 1}
     """
-    channel = group.enter(_AVERAGE.name)
+    scope = group.enter(_AVERAGE.name)
     if isinstance(metrics, Mapping):
         metrics = {key: metrics[key] for key in sorted(metrics)}
-    if channel.size == 1:
+    if scope.size == 1:
         return metrics
 
     values = list(metrics.values() if isinstance(metrics, dict) else metrics)
     weight = reductions.as_count(count)
     own: _Layout = list(metrics) if isinstance(metrics, dict) else len(values)
-    layout = _common_layout(channel, own, weight)
+    layout = _common_layout(scope, own, weight)
     length = layout if isinstance(layout, int) else len(layout)
-    means = reductions.mean(channel, list(map(float, values)) if weight else [0.0] * length, weight)
+    means = reductions.mean(scope, list(map(float, values)) if weight else [0.0] * length, weight)
     return means if isinstance(layout, int) else dict(zip(layout, means, strict=True))
 
 
-def _common_layout(channel: Channel, own: _Layout, weight: float) -> _Layout:
-    layouts = channel.gather(_AVERAGE, own if own or weight else None)
+def _common_layout(scope: Scope, own: _Layout, weight: float) -> _Layout:
+    layouts = objects.all_gather(scope.world, _AVERAGE, own if own or weight else None)
     stated: dict[int, _Layout] = {r: each for r, each in enumerate(layouts) if each is not None}
     common = next(iter(stated.values()), own)
     if any(layout != common for layout in stated.values()):
@@ -92,7 +92,7 @@ def wrap(model: nn.Module) -> nn.Module:
 
 def barrier() -> None:
     """Wait until every rank has come here."""
-    group.enter(_BARRIER.name).exchange(_BARRIER)
+    group.enter(_BARRIER.name).world.barrier(_BARRIER)
 
 
 def share(obj: Any = None, src: int = 0) -> Any:
@@ -101,11 +101,11 @@ def share(obj: Any = None, src: int = 0) -> Any:
     If it cannot be pickled, every rank raises.
     """
     call = Call("share(obj)", (("src", str(src)),), "Every rank must name the same src.")
-    channel = group.enter(call.name)
-    if channel.size == 1:
+    scope = group.enter(call.name)
+    if scope.size == 1:
         return obj
-    shared = channel.gather(call, obj if channel.rank == src else None)
-    return shared[objects.check_rank(channel, "src", src)]
+    scope.world.barrier(call)  # Ranks that name different sources must hear of that first.
+    return objects.broadcast(scope.world, call, obj, objects.check_rank(scope, "src", src))
 
 
 def loader(

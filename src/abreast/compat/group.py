@@ -13,26 +13,26 @@ import torch.distributed as dist
 
 from abreast import session, settings
 from abreast.cluster.detect import detect
-from abreast.comm.channel import Channel
-from abreast.comm.connection import Connection
-from abreast.comm.device import device_in_use
+from abreast.comm.group import Group
+from abreast.comm.rendezvous.connection import Connection
+from abreast.comm.scope import Scope
 from abreast.errors import ConfigError, call_site, warn
-from abreast.scope import Scope
+from abreast.runtime.device import device_in_use
 
 
 def place() -> tuple[int, int]:
     """Return this process's rank and the group's size, without a word to the other ranks."""
     if connection := _connected():
-        return connection.channel.rank, connection.channel.size
+        return connection.scope.rank, connection.scope.size
     return _torch_place() or (0, 1)
 
 
-def enter(name: str) -> Channel:
-    """Return the channel for the collective `name`, which every rank is about to call."""
+def enter(name: str) -> Scope:
+    """Return the scope for the collective `name`, which every rank is about to call."""
     connection = _connected() or _adopt(None)
-    channel = connection.channel if connection else Channel(Scope(), torch.device("cpu"))
-    channel.enter(name)
-    return channel
+    scope = connection.scope if connection else Scope(Group(), torch.device("cpu"))
+    scope.enter(name)
+    return scope
 
 
 def join(
@@ -83,8 +83,8 @@ def _start(device: torch.device | None, backend: str | None, url: str) -> Connec
         dist.init_process_group(backend, init_method=url)
         return _adopt(device)
 
-    meeting = _meeting_at(url)
-    placement = detect({**os.environ, **meeting})
+    variables = _rendezvous_at(url)
+    placement = detect({**os.environ, **variables})
     if placement.size == 1:
         for message in placement.warnings:
             warn(message)
@@ -93,11 +93,13 @@ def _start(device: torch.device | None, backend: str | None, url: str) -> Connec
         dist.init_process_group(backend, url, rank=placement.rank, world_size=placement.size)
         return _adopt(device)
     # Not through torch's own rendezvous, whose store listens on every interface.
-    os.environ.update(meeting, MASTER_ADDR=str(placement.address), MASTER_PORT=str(placement.port))
+    os.environ.update(
+        variables, MASTER_ADDR=str(placement.address), MASTER_PORT=str(placement.port)
+    )
     return session.connect(device=device, backend=backend)
 
 
-def _meeting_at(url: str) -> dict[str, str]:
+def _rendezvous_at(url: str) -> dict[str, str]:
     """Return the variables that say what `url` says."""
     parts = urlsplit(url)
     if parts.scheme == "env":

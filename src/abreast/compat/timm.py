@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from abreast.cluster.detect import stated_numbers
-from abreast.comm import leaves, reductions
+from abreast.comm import leaves, objects, reductions
 from abreast.comm.codec import is_plain
-from abreast.comm.connection import Connection
 from abreast.comm.fingerprint import Call
+from abreast.comm.rendezvous.connection import Connection
 from abreast.compat import group
 from abreast.errors import ConfigError, call_site, warn
 
@@ -42,13 +42,13 @@ def reduce_tensor(tensor: Tensor, n: float) -> Tensor:
     tensor([1.5000, 2.0000], dtype=torch.float64)
     """
     name = "reduce_tensor(tensor, n)"
-    channel = group.enter(name)
+    scope = group.enter(name)
     if not isinstance(tensor, Tensor) or not is_plain(tensor):
         raise ConfigError(f"{name} at {call_site()} takes a dense tensor, not {tensor!r}.")
     terms = _widen(tensor)
     # Behind autograd's back, as in timm: a gradient reaches this rank's term alone.
     total = torch.view_as_real(terms.detach()) if terms.is_complex() else terms.detach()
-    channel.reduce(Call(name, (("tensor", leaves.describe(tensor)),)), total, total)
+    scope.world.all_reduce(Call(name, (("tensor", leaves.describe(tensor)),)), total, total)
     return _divide(terms, n, tensor)
 
 
@@ -80,17 +80,17 @@ def distribute_bn(model: Any, world_size: int, reduce: bool = False) -> None:
     They are rank 0's, or with `reduce` the sum over ranks divided by `world_size`.
     """
     name = f"distribute_bn(model, {world_size}, reduce={bool(reduce)})"
-    channel = group.enter(name)
+    scope = group.enter(name)
     buffers = _running_statistics(model)
     facts = tuple((path, leaves.describe(buffer)) for path, buffer in buffers.items())
     call = Call(name, facts, "Every rank must pass the same model.")
     own = [buffer.data for buffer in buffers.values()]
     if reduce:
-        channel.exchange(call)
-        totals = reductions.reduce(channel, list(map(_widen, own)), "sum", name=name)
+        scope.world.barrier(call)
+        totals = reductions.reduce(scope, list(map(_widen, own)), "sum", name=name)
         common = [_divide(t, world_size, buffer) for t, buffer in zip(totals, own, strict=True)]
     else:
-        common = channel.gather(call, own if channel.rank == 0 else None)[0]
+        common = objects.broadcast(scope.world, call, own)
     for buffer, value in zip(own, common, strict=True):
         buffer.copy_(value)
 

@@ -1,33 +1,28 @@
-"""A batch, and the loop over this rank's pieces of it."""
+"""A batch, and the loop over this rank's pieces of it, which drives a step."""
 
 from __future__ import annotations
 
-import dis
 import operator
 import sys
 from collections.abc import Callable, Generator, Iterator
 from functools import partial, reduce
-from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from abreast.answers import Notes
-from abreast.comm.channel import Channel
+from abreast.comm import objects
 from abreast.comm.fingerprint import Call
-from abreast.data.source import Dealt
-from abreast.errors import AbreastError, ConfigError, call_site, name_ranks
-from abreast.events import Events
+from abreast.errors import AbreastError, ConfigError, call_site
 from abreast.nested import flatten
 from abreast.order.seeds import Purpose, derive
-from abreast.randomness import Snapshot, seed_all
-from abreast.scope import Loop
+from abreast.pieces import Loop
+from abreast.runtime.introspection import is_breaking, is_unpacking
+from abreast.runtime.randomness import Snapshot, seed_all
+from abreast.step.step import Step
+from abreast.step.stepper import Stepper
 
-_END = Call("the end of `for ... in batch`")
 _TOTAL = Call("batch.total(fn)")
-_UNPACKING = ("UNPACK_SEQUENCE", "UNPACK_EX")
-_DISCARDING = ("POP_TOP", "POP_ITER")
 _NEEDS_THE_LOOP = """\
 A batch holds this rank's pieces, which may be none or several. Loop over it:
 
@@ -42,57 +37,48 @@ class Batch:
     """One step's samples. Loop over it for this rank's part: zero or more pieces."""
 
     def __init__(
-        self,
-        channel: Channel,
-        events: Events,
-        dealt: Dealt,
-        *,
-        step: int,
-        micro_batch_size: int | None,
-        on_done: Callable[[], None],
+        self, stepper: Stepper, loop: Loop, indices: list[Any] | None, on_done: Callable[[], None]
     ) -> None:
-        self._channel, self._events, self._dealt = channel, events, dealt
-        self._step, self._micro_batch_size, self._on_done = step, micro_batch_size, on_done
+        self._stepper, self._scope = stepper, stepper.scope
+        self._loop, self._indices, self._on_done = loop, indices, on_done
         self._loops = 0
-        self._loop: Loop | None = None
 
     @property
     def size(self) -> int:
         """The number of samples in the whole batch, on all ranks together."""
-        return self._dealt.size
+        return self._loop.size
 
     @property
     def indices(self) -> list[Any] | None:
         """The whole batch's indices, equal on all ranks. None for `world.batches`."""
-        return self._dealt.indices
+        return self._indices
 
     @property
     def offset(self) -> int:
         """The current piece's first row in its forward pass, and so in `world.concat`."""
-        if self._loop is None or self._loop.piece is None:
+        if self._scope.loop is not self._loop or self._scope.piece is None:
             raise ConfigError(
                 f"batch.offset at {call_site()} belongs to a piece: read it in `for ... in batch`."
             )
-        return self._loop.piece.offset
+        return self._scope.piece.offset
 
     def total(self, fn: Callable[[Any], Any]) -> Any:
         """Return the sum of `fn(piece)` over the whole batch. Call it before the loop."""
-        channel = self._channel
-        channel.enter(_TOTAL.name)
-        own = []
-        with Snapshot(channel.device), torch.no_grad():
-            for piece in self._dealt.pieces:
-                seed_all(derive(piece.seed, Purpose.MAP), channel.device)
-                with channel.scope.by_itself(piece.size):
+        scope, own = self._scope, []
+        group = scope.enter(_TOTAL.name)
+        with Snapshot(scope.device), torch.no_grad():
+            for piece in self._loop.pieces:
+                seed_all(derive(piece.seed, Purpose.MAP), scope.device)
+                with scope.by_itself(piece.size):
                     own.append(fn(piece.data))
         # Piece by piece rather than rank by rank, so that rounding does not depend on N.
-        values = [flatten(v, sort_keys=True) for part in channel.gather(_TOTAL, own) for v in part]
+        parts = objects.all_gather(group, _TOTAL, own)
+        values = [flatten(value, sort_keys=True) for part in parts for value in part]
         columns = zip(*(leaves for leaves, _ in values), strict=True)
         return values[0][1].rebuild(reduce(operator.add, map(_countable, c)) for c in columns)
 
     def __iter__(self) -> Iterator[Any]:
-        # Unpacking would even work by luck where a rank has as many pieces as there are names.
-        if _is_at(sys._getframe(1), _UNPACKING):
+        if is_unpacking(sys._getframe(1)):
             raise ConfigError(f"the batch at {call_site()} cannot be unpacked. {_NEEDS_THE_LOOP}")
         return self._run()
 
@@ -103,104 +89,50 @@ class Batch:
         raise AttributeError(f"a batch has no attribute {name!r}. {_NEEDS_THE_LOOP}")
 
     def __repr__(self) -> str:
-        return f"<Batch of {self.size} samples, {len(self._dealt.pieces)} pieces on this rank>"
+        return f"<Batch of {self.size} samples, {len(self._loop.pieces)} pieces on this rank>"
 
     def _run(self) -> Generator[Any, None, None]:
-        channel, events, dealt = self._channel, self._events, self._dealt
-        scope = channel.scope
-        channel.enter("for ... in another_batch: ...")
-        loop = Loop(
-            self._step,
-            dealt.size,
-            dealt.passes,
-            self._micro_batch_size,
-            dealt.pieces,
-            dealt.indices is not None,
-            dealt.leader,
+        loop, device, events, repeat = (
+            self._loop,
+            self._scope.device,
+            self._stepper.events,
+            self._loops,
         )
+        step, common, is_through = self._stepper.begin(loop), Snapshot(device), False
         try:
-            events.loop_began.emit(loop)
-        except BaseException:
-            events.loop_left.emit(loop)
-            raise
-        repeat, rows, common = self._loops, scope.rows, Snapshot(channel.device)
-        scope.loop = self._loop = loop
-        is_through = False
-        try:
-            for piece in dealt.pieces:
-                loop.piece, scope.rows = piece, piece.size
-                seed_all(derive(piece.seed, repeat) if repeat else piece.seed, channel.device)
-                events.piece_began.emit(loop)
+            if events.loop_began:
+                events.loop_began.emit(loop)
+            for piece in loop.pieces:
+                step.piece(piece)
+                seed_all(derive(piece.seed, repeat) if repeat else piece.seed, device)
+                if events.piece_began:
+                    events.piece_began.emit(loop)
                 yield piece.data
-                events.piece_ended.emit(loop)
-                channel.pulse.work += 1
             is_through = True
         finally:
-            scope.loop = self._loop = loop.piece = None
-            scope.rows = rows
             common.restore()
             if not is_through:
-                self._leave(loop, by_break=_is_at(sys._getframe().f_back, _DISCARDING))
-        self._end(loop)
+                self._leave(step, by_break=is_breaking(sys._getframe().f_back))
+        if step.end():
+            self._loops += 1
+            self._on_done()
+            if events.loop_done:
+                events.loop_done.emit(loop, step.has_gradient)
 
-    def _end(self, loop: Loop) -> None:
-        try:
-            self._events.loop_closing.emit(loop)
-            loop.note["effect"] = loop.has_effect
-            notes = self._channel.close_loop(_END, loop.note, loop.count)
-            if not notes.about("left"):
-                self._events.loop_ended.emit(loop, notes)
-                self._loops += 1
-                self._channel.scope.gradients += any(notes.about("effect").values())
-                self._on_done()
-                self._events.loop_done.emit(loop)
-                return
-        except BaseException:
-            self._events.loop_left.emit(loop)
-            raise
-        self._events.loop_left.emit(loop)
-        _refuse_a_loss(notes)
-
-    def _leave(self, loop: Loop, by_break: bool) -> None:
+    def _leave(self, step: Step, by_break: bool) -> None:
         """Python is dropping the loop, and would only print an error raised now: keep it."""
-        scope = self._channel.scope
-        self._events.loop_left.emit(loop)
-        scope.unfinished = partial(self._end_early, loop, call_site())
-        # After a `break`, tell the ranks that wait at the loop's end. Otherwise this may be an
-        # exception on its way out, which is the better thing for them to hear of.
+        scope = self._scope
+        step.abort()
+        scope.unfinished = partial(step.report_leaving, call_site())
         if by_break:
             try:
                 scope.settle()
             except AbreastError as error:
                 scope.unfinished = partial(_raise, error)
 
-    def _end_early(self, loop: Loop, site: str) -> None:
-        notes = self._channel.close_loop(_END, {"left": site, "effect": loop.has_effect})
-        if not loop.refused:
-            _refuse_a_loss(notes)
-
-
-def _is_at(frame: FrameType | None, instructions: tuple[str, ...]) -> bool:
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in instructions
-
 
 def _raise(error: Exception) -> None:
     raise error
-
-
-def _refuse_a_loss(notes: Notes) -> None:
-    if any(notes.about("effect").values()):
-        left = notes.about("left").by_rank()
-        raise ConfigError(
-            f"{name_ranks(left)} left `for ... in batch` early, near {next(iter(left.values()))}, "
-            "after a backward pass. Gradients are combined when that loop ends, so this batch's "
-            "are lost. Use `continue` to skip a piece, and leave from the outer loop:\n\n"
-            "    for batch in loader:\n"
-            "        for x, y in batch:\n"
-            "            ...\n"
-            "        if finished:\n"
-            "            break"
-        )
 
 
 def _countable(leaf: Any) -> Any:

@@ -10,14 +10,14 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
+from abreast.comm.scope import Scope
 from abreast.data.source import Dealer, Dealt, Place, forward_epoch
 from abreast.data.stream import Stream, check_trust
 from abreast.errors import ConfigError, whole_number
 from abreast.nested import flatten
 from abreast.order.seeds import Purpose, derive
-from abreast.scope import Piece
+from abreast.pieces import Piece
 
 _NEXT = Call("`for batch in world.batches(...)`")
 
@@ -40,7 +40,7 @@ class DividedSource:
 
     def __init__(
         self,
-        channel: Channel,
+        scope: Scope,
         iterable: Iterable[Any],
         accumulate: int,
         size: Callable[[Any], int] | None,
@@ -50,7 +50,7 @@ class DividedSource:
         """`epochs_told` has the last epoch that earlier sources told a `DistributedSampler`."""
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise ConfigError(f"world.batches takes an iterable, not a {type(iterable).__name__}.")
-        self._channel, self._iterable, self._size = channel, iterable, size or _first_length
+        self._scope, self._iterable, self._size = scope, iterable, size or _first_length
         self._accumulate = whole_number("accumulate", accumulate, least=1)
         self._is_trusted = check_trust(iterable, trust_state_dict)
         self._epoch, self._told = 0, (iterable, getattr(iterable, "sampler", None))
@@ -62,7 +62,7 @@ class DividedSource:
         self.dataset = getattr(iterable, "dataset", iterable)
 
     def identity(self) -> dict[str, Any]:
-        return {"order": "divided", "ranks": self._channel.size, "accumulate": self._accumulate}
+        return {"order": "divided", "ranks": self._scope.size, "accumulate": self._accumulate}
 
     def own_batch_size(self) -> int | None:
         """Return that of the user's loader on this rank, if it says."""
@@ -85,7 +85,7 @@ class DividedSource:
             derive(place.key(Purpose.SOURCE), rank),
             position * self._accumulate,
             place.bookmark and place.bookmark[rank],
-            self._channel.device,
+            self._scope.device,
             lambda item: skipped.append(self._size(item)),
         )
         samples = place.samples or 0
@@ -100,7 +100,7 @@ class DividedSource:
                 [size for _, size in items],
                 stream.bookmark() if self._is_trusted else None,
             )
-            reports = self._channel.survey(_NEXT, report).by_rank().values()
+            reports = self._scope.world.agree(_NEXT, report).by_rank().values()
             alive, sizes, bookmarks = zip(*reports, strict=True)
             if not any(alive):
                 return
@@ -109,10 +109,10 @@ class DividedSource:
             passes = max(map(len, sizes))
             pieces = []
             for number, (item, size) in enumerate(items):
-                sharers = [r for r, theirs in enumerate(sizes) if len(theirs) > number]
-                offset = sum(sizes[r][number] for r in sharers if r < rank)
+                holders = [r for r, theirs in enumerate(sizes) if len(theirs) > number]
+                offset = sum(sizes[r][number] for r in holders if r < rank)
                 seed = derive(place.key(Purpose.LOOP), position, number, rank)
-                pieces.append(Piece(item, size, number, offset, sharers, None, seed))
+                pieces.append(Piece(item, size, number, offset, holders, None, seed))
             if passes:
                 yield Dealt(
                     sum(map(sum, sizes)),
@@ -127,7 +127,7 @@ class DividedSource:
 
     def _check_replay(self, place: Place, own: int) -> int:
         """Return how many samples all ranks have skipped, if those are the ones that were done."""
-        skipped = round(self._channel.survey(_NEXT, amount=own).total)
+        skipped = round(self._scope.world.agree(_NEXT, amount=own).total)
         if place.samples not in (None, skipped):
             raise ConfigError(
                 f"world.batches was saved after {place.position} batches that held "

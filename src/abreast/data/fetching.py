@@ -17,7 +17,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from abreast.data.generators import OwnGenerators, among, reachable
 from abreast.data.source import forward_epoch
 from abreast.order.seeds import derive, derive_each
-from abreast.randomness import Snapshot, seed_all
+from abreast.runtime.randomness import Snapshot, seed_all
 
 _READS_A_GENERATOR = frozenset(("initial_seed", "get_rng_state", "get_state", "getstate"))
 

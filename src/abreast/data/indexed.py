@@ -17,7 +17,7 @@ from abreast.data.source import Dealer, Dealt, Place, batches_in, forward_epoch,
 from abreast.data.workers import Workers, loading_device
 from abreast.order.permutation import shuffled
 from abreast.order.seeds import Purpose, derive
-from abreast.randomness import Snapshot, seed_all, with_own_numbers
+from abreast.runtime.randomness import Snapshot, seed_all, with_own_numbers
 
 _INDICES_AT_ONCE = 8192
 _NO_CUT = (None,)

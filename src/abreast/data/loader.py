@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from abreast.comm.channel import Channel
+from abreast.comm import objects
 from abreast.comm.fingerprint import Call
 from abreast.data import state as saved_state
 from abreast.data.batch import Batch
@@ -25,9 +25,10 @@ from abreast.data.source import Dealer, Dealt, Place, Source
 from abreast.data.tracker import Beginning, Cursor, Pass, Tracker
 from abreast.data.transfer import on_device
 from abreast.errors import ConfigError, warn, whole_number
-from abreast.events import Events
 from abreast.order.plan import count_passes
 from abreast.order.seeds import Purpose, derive
+from abreast.pieces import Loop
+from abreast.step.stepper import Stepper
 
 _STATE = Call("saving world.batches")
 _NAME = "`for batch in loader`"
@@ -60,8 +61,7 @@ class Loader:
 
     def __init__(
         self,
-        channel: Channel,
-        events: Events,
+        stepper: Stepper,
         source: Source,
         seeds: Seeds,
         *,
@@ -70,11 +70,12 @@ class Loader:
         steps: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self._channel, self._events, self._source, self._seeds = channel, events, source, seeds
+        self._stepper, self._source, self._seeds = stepper, source, seeds
+        self._scope = scope = stepper.scope
         self._micro_batch_size, self._steps = micro_batch_size, steps
-        self._progress = Progress(channel, progress)
+        self._progress = Progress(scope, progress)
         self._draws = seed is None
-        self.tracker = Tracker(channel.scope, Cursor(Place(seed or 0, 0), 0), steps is not None)
+        self.tracker = Tracker(scope, Cursor(Place(seed or 0, 0), 0), steps is not None)
         self.samplers = [thing for thing in source.orderers if thing is not None]
         self._carried = Carried(*source.orderers)
         self._undone: tuple[Pass, dict[str, Any]] | None = None
@@ -128,19 +129,19 @@ class Loader:
         state = self._state(first.tracker)
         if isinstance(self._source, DividedSource):
             own = {key: state[key] for key in ("carried", "batch_sizes")}
-            for theirs in self._channel.gather(_STATE, own, dst=0):
+            for theirs in objects.gather(self._scope.world, _STATE, own, 0):
                 for key, by_rank in theirs.items():
                     state[key].update(by_rank)
         return state
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise a `ConfigError` that names the difference, if `state` does not fit."""
-        saved_state.check(state, self._source, self._carried, self._channel.rank)
+        saved_state.check(state, self._source, self._carried, self._scope.rank)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved place, with the saved seed, at any batch size."""
         self.check_state_dict(state)
-        rank = self._channel.rank
+        rank = self._scope.rank
         then, now = state["source"].get("ranks"), self._source.identity().get("ranks")
         if then != now and rank == 0:
             warn(f"world.batches was saved with {then} processes: with {now} it cannot be exact.")
@@ -155,7 +156,7 @@ class Loader:
             self._seeds.repeat(cursor.beginning.earlier_seeds)
 
     def __iter__(self) -> Iterator[Batch]:
-        self._channel.enter("for batch in another_loader: ...")
+        self._scope.enter("for batch in another_loader: ...")
         self._warn_of_idle_ranks()
         tracker, carried = self.tracker, self._take_carried()
         current, twins = self._open()
@@ -171,20 +172,20 @@ class Loader:
             if tracker.cursor is current.before:  # It was only a look.
                 self._undone = None if tracker.is_iterating else (current, self._carried.take())
                 self._carried.put(carried)
-        self._events.loader_ran_out.emit(self)
+        self._stepper.loader_ran_out(self)
 
     def read_for_map(self, name: str, seed: int) -> Generator[Dealt, None, None]:
         """Yield one whole epoch with undivided passes, and leave the place alone.
 
         `seed` is the call's. The pieces' seeds depend on it, and all else if the loader has none.
         """
-        channel, tracker = self._channel, self.tracker
+        scope, tracker = self._scope, self.tracker
         cursor = tracker.cursor.at_epoch(tracker.cursor.place.epoch)._replace(step=0)
         seed, place = self._agree(name, cursor, seed), cursor.place
         if self._draws:
             place = place._replace(seed=seed, first_epoch=place.epoch)
         salt = (Purpose.MAP,) if seed == place.seed else (Purpose.MAP, seed)
-        dealer = Dealer(channel.rank, channel.size, self._micro_batch_size, whole=True)
+        dealer = Dealer(scope.rank, scope.size, self._micro_batch_size, whole=True)
         progress = self._progress.another()
         progress.begin("map", 0, self._source.count_batches())
         with self._aside(seed), closing(progress), closing(self._read(place, dealer)) as batches:
@@ -244,11 +245,11 @@ class Loader:
         return start
 
     def _run_epoch(self, current: Pass, twins: int) -> Iterator[Batch]:
-        channel, source, progress = self._channel, self._source, self._progress
-        tracker = self.tracker
+        scope, source, progress = self._scope, self._source, self._progress
+        tracker, stepper, events = self.tracker, self._stepper, self._stepper.events
         first = cursor = self._begin_epoch(current)
         seed, epoch, position, _, _, *keying = first.place
-        dealer = Dealer(channel.rank, channel.size, self._micro_batch_size)
+        dealer = Dealer(scope.rank, scope.size, self._micro_batch_size)
         if self._steps is None:
             done = position // (source.batch_size or 1)
             progress.begin(f"epoch {epoch}", done, source.count_batches())
@@ -271,27 +272,31 @@ class Loader:
         if twins:  # They share a place, and must not share an order.
             reading = reading._replace(variant=derive(reading.variant, twins, 0))
             self._carried.seed(reading.key(Purpose.SAMPLER))
-        self._events.batch_wanted.emit(self)
+        if events.batch_wanted:
+            events.batch_wanted.emit(self)
         with closing(self._read(reading, dealer)) as batches:
             for dealt in batches:
                 if source.may_differ:
-                    channel.survey(same_order(_NAME, dealt.digest))
-                self._events.batch_due.emit(self)
+                    scope.world.barrier(same_order(_NAME, dealt.digest))
+                stepper.before_batch(self)
                 step = cursor.step
                 place = Place(seed, epoch, dealt.position, dealt.bookmark, dealt.samples, *keying)
                 cursor = Cursor(place, step + 1, first.draw, first.beginning, True)
-                batch = Batch(
-                    channel,
-                    self._events,
-                    dealt,
-                    step=step,
-                    micro_batch_size=self._micro_batch_size,
-                    on_done=partial(on_done, cursor, dealt.size),
+                loop = Loop(
+                    step,
+                    dealt.size,
+                    dealt.passes,
+                    self._micro_batch_size,
+                    dealt.pieces,
+                    dealt.indices is not None,
+                    dealt.leader,
                 )
+                batch = Batch(stepper, loop, dealt.indices, partial(on_done, cursor, dealt.size))
                 tracker.hand_out(current)
-                self._events.batch_handed.emit(self, batch)
+                if events.batch_handed:
+                    events.batch_handed.emit(self, batch)
                 yield batch
-                channel.enter("next(loader)")
+                scope.enter("next(loader)")
                 if loads != tracker.loads:  # Rolled back: go on from the loaded place.
                     return
                 tracker.leave_behind(current, cursor)
@@ -300,9 +305,10 @@ class Loader:
                     is_through = source.is_through(dealt.position)
                     tracker.end_epoch(current, cursor.next_epoch() if is_through else cursor)
                     return
-                self._events.batch_wanted.emit(self)
+                if events.batch_wanted:
+                    events.batch_wanted.emit(self)
         if source.may_differ:
-            channel.survey(same_order(_NAME, None))
+            scope.world.barrier(same_order(_NAME, None))
         if self._steps is not None and cursor is first and not position:
             raise ConfigError(
                 f"the loader cannot reach steps={self._steps}, because epoch {epoch} has no "
@@ -334,12 +340,12 @@ class Loader:
         cursor = self.tracker.to_save(first=first)
         carried = cursor.beginning.carried if cursor.beginning else self._take_carried()
         return saved_state.make(
-            cursor, self._source, self.tracker, carried, self._draws, self._channel.rank
+            cursor, self._source, self.tracker, carried, self._draws, self._scope.rank
         )
 
     def _read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
         source = self._source
-        return on_device(source.read(place, dealer), self._channel.device, source.reads_ahead)
+        return on_device(source.read(place, dealer), self._scope.device, source.reads_ahead)
 
     def _agree(self, name: str, cursor: Cursor, proposal: Any) -> Any:
         """See that all ranks have the same loader at the same place. Return rank 0's `proposal`."""
@@ -358,12 +364,12 @@ class Loader:
         }
         advice = _SAME_ORDER if identity["order"] == "stream" else _SAME_LOADER
         call = Call(name, tuple((k, str(v)) for k, v in facts.items()), advice)
-        return self._channel.survey(call, proposal).values()[0]
+        return self._scope.world.agree(call, proposal).values[0]
 
     def _warn_of_idle_ranks(self) -> None:
-        size, micro, ranks = self._source.batch_size, self._micro_batch_size, self._channel.size
+        size, micro, ranks = self._source.batch_size, self._micro_batch_size, self._scope.size
         pieces = size and (count_passes(size, micro) if micro else size)
-        if pieces and pieces < ranks and self._channel.rank == 0 and not self._has_warned:
+        if pieces and pieces < ranks and self._scope.rank == 0 and not self._has_warned:
             self._has_warned = True
             fix = "Lower micro_batch_size" if micro else "Raise batch_size"
             warn(

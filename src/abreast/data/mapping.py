@@ -13,16 +13,16 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from abreast.comm import rows
-from abreast.comm.channel import Channel
+from abreast.comm import objects, rows
 from abreast.comm.fingerprint import Call
 from abreast.comm.objects import check_rank
+from abreast.comm.scope import Scope
 from abreast.data.loader import Loader, same_order
 from abreast.data.progress import Progress
 from abreast.data.seeding import Seeds
 from abreast.errors import ConfigError, call_site, group_ranks, whole_number
 from abreast.order.seeds import Purpose, derive
-from abreast.randomness import Snapshot, seed_all
+from abreast.runtime.randomness import Snapshot, seed_all
 
 # How far `imap` runs ahead, for each rank.
 _BATCHES_AHEAD = 4
@@ -36,8 +36,8 @@ _Numbered = list[tuple[Any, Any]]
 class Mapper:
     """`store` holds the counter from which ranks claim items."""
 
-    def __init__(self, channel: Channel, store: dist.Store | None, seeds: Seeds) -> None:
-        self._channel, self._store, self._seeds = channel, store, seeds
+    def __init__(self, scope: Scope, store: dist.Store | None, seeds: Seeds) -> None:
+        self._scope, self._store, self._seeds = scope, store, seeds
 
     def map(
         self,
@@ -48,7 +48,7 @@ class Mapper:
         pad: float | None,
     ) -> Any:
         results = list(self._results("world.map(fn, items)", fn, items, seed, dst, bounded=False))
-        if dst is not None and dst != self._channel.rank:
+        if dst is not None and dst != self._scope.rank:
             return None
         return _join(results, pad) if isinstance(items, Loader) and results else results
 
@@ -66,10 +66,10 @@ class Mapper:
         dst: int | None,
         bounded: bool,
     ) -> Iterator[Any]:
-        channel = self._channel
-        channel.enter(name)
+        scope = self._scope
+        scope.enter(name)
         if dst is not None:
-            name = f"{name[:-1]}, dst={check_rank(channel, 'dst', dst)})"
+            name = f"{name[:-1]}, dst={check_rank(scope, 'dst', dst)})"
         if isinstance(items, (DataLoader, Set, Mapping)) or not (
             isinstance(items, Iterable) or hasattr(items, "__getitem__")
         ):
@@ -80,10 +80,10 @@ class Mapper:
             )
         seed = self._seeds.draw() if seed is None else whole_number("seed", seed, least=0)
         if isinstance(items, Loader):
-            window = _BATCHES_AHEAD * channel.size if bounded else sys.maxsize
+            window = _BATCHES_AHEAD * scope.size if bounded else sys.maxsize
             rounds = self._over_loader(name, fn, items, window, seed)
         else:
-            window = _ITEMS_AHEAD * channel.size if bounded else sys.maxsize
+            window = _ITEMS_AHEAD * scope.size if bounded else sys.maxsize
             rounds = self._over_items(name, fn, items, window, seed)
         return self._in_order(name, rounds, dst)
 
@@ -91,17 +91,18 @@ class Mapper:
         self, name: str, rounds: Iterator[tuple[Call, _Numbered]], dst: int | None
     ) -> Iterator[Any]:
         for call, own in rounds:
-            reports = self._channel.gather(call, own, dst=dst, users=True)
+            objects.rehearse(self._scope, call, own)
+            reports = objects.gather(self._scope.world, call, own, dst)
             numbered = sorted((pair for theirs in reports for pair in theirs), key=lambda p: p[0])
             yield from (result for _, result in numbered)
-            self._channel.enter(name)
+            self._scope.enter(name)
 
     def _apply(self, fn: Callable[[Any], Any], item: Any, seed: int, size: int | None) -> Any:
-        channel = self._channel
-        seed_all(seed, channel.device)
-        with channel.scope.by_itself(size):
+        scope = self._scope
+        seed_all(seed, scope.device)
+        with scope.by_itself(size):
             result = fn(item)
-        channel.pulse.work += 1
+        scope.heartbeat.work += 1
         return result
 
     def _over_loader(
@@ -113,7 +114,7 @@ class Mapper:
                 own, count, digest = [], 0, 0
                 for count, dealt in enumerate(islice(batches, window), 1):
                     digest = derive(digest, dealt.digest or 0)
-                    with Snapshot(self._channel.device), torch.no_grad():
+                    with Snapshot(self._scope.device), torch.no_grad():
                         for piece in dealt.pieces:
                             result = self._apply(fn, piece.data, piece.seed, piece.size)
                             own.append(((count, piece.number), result))
@@ -122,15 +123,15 @@ class Mapper:
     def _over_items(
         self, name: str, fn: Callable[[Any], Any], items: Any, window: int, seed: int
     ) -> Iterator[tuple[Call, _Numbered]]:
-        channel, done = self._channel, 0
-        with closing(Progress(channel, None, "items")) as progress:
+        scope, done = self._scope, 0
+        with closing(Progress(scope, None, "items")) as progress:
             for start, numbers, content in _windows(items, window):
                 length = len(items) if content is items else start + len(numbers)
                 call = Call(name, (("len(items)", str(length)),), _SAME_ITEMS)
-                key = derive(channel.survey(call, seed).values()[0], Purpose.MAP)
+                key = derive(scope.world.agree(call, seed).values[0], Purpose.MAP)
                 progress.begin("map", done, length if content is items else None)
-                counter, own = f"map/{channel.pulse.entered}", []
-                with Snapshot(channel.device):
+                counter, own = f"map/{scope.heartbeat.entered}", []
+                with Snapshot(scope.device):
                     for place in self._claim(call, counter, len(numbers)):
                         item = content[numbers[place]]
                         own.append((place, self._apply(fn, item, derive(key, start + place), None)))
@@ -139,18 +140,18 @@ class Mapper:
                         progress.advance(more, more)
                         done += more
                 yield call, own
-                if channel.rank == 0 and channel.size > 1 and self._store is not None:
+                if scope.rank == 0 and scope.size > 1 and self._store is not None:
                     self._store.delete_key(counter)
 
     def _claim(self, call: Call, counter: str, total: int) -> Iterator[int]:
         """Yield the places that fall to this rank, which takes the next whenever it is free."""
-        channel = self._channel
-        if channel.size == 1 or self._store is None:
+        scope = self._scope
+        if scope.size == 1 or self._store is None:
             yield from range(total)
             return
         amount = 1
         while True:
-            with channel.pulse.asking_rank_0(call):
+            with scope.heartbeat.asking_rank_0(call):
                 stop = self._store.add(counter, amount)
             started = time.monotonic()
             yield from range(stop - amount, min(stop, total))
@@ -158,7 +159,7 @@ class Mapper:
                 return
             # A claim is a round trip, so take more at once of items that are quicker than that.
             is_quick = time.monotonic() - started < _CLAIM_SECONDS
-            fair = (total - stop) // (4 * channel.size)
+            fair = (total - stop) // (4 * scope.size)
             amount = max(1, min(2 * amount if is_quick else amount // 2, fair))
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from abreast.comm import readback
-from abreast.comm.channel import Channel
+from abreast.comm import objects
 from abreast.comm.fingerprint import Call
-from abreast.comm.readback import Readback
 from abreast.comm.reductions import as_count
+from abreast.comm.scope import Scope
 from abreast.errors import ConfigError, call_site
+from abreast.runtime import readback
+from abreast.runtime.readback import Readback
 
 _MEAN = Call("meter.mean()")
 _STATE = Call("meter.state_dict()")
@@ -30,8 +31,8 @@ _Sums = dict[Any, tuple[Fraction, Fraction, float]]
 class Meter:
     """Weighted means by key. The sums are exact, so who added what, and when, cannot matter."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
         self.reset()
 
     def add(self, values: Mapping[Any, Any], count: float | Tensor | None = None) -> None:
@@ -41,7 +42,7 @@ class Meter:
         """
         if not isinstance(values, Mapping):
             raise ConfigError(f'meter.add at {call_site()} takes a dict, such as {{"loss": loss}}.')
-        weight = (self._channel.scope.rows or 1) if count is None else _keep("count", count)
+        weight = (self._scope.rows or 1) if count is None else _keep("count", count)
         if not isinstance(weight, Tensor):
             as_count(weight)
         self._pending += [(key, _keep(repr(key), value), weight) for key, value in values.items()]
@@ -68,15 +69,15 @@ class Meter:
     def load_state_dict(self, state: Mapping[Any, tuple[str, str, float]]) -> None:
         sums = {key: (Fraction(a), Fraction(b), other) for key, (a, b, other) in state.items()}
         self.reset()
-        if self._channel.rank == 0:
+        if self._scope.rank == 0:
             self._sums = sums
 
     def _gather(self, call: Call) -> _Sums:
-        self._channel.enter(call.name)
+        self._scope.enter(call.name)
         self._settle()
         self._settle()  # Once to send for the numbers, and once to add them.
         sums: _Sums = {}
-        for theirs in self._channel.gather(call, self._sums):
+        for theirs in objects.all_gather(self._scope.world, call, self._sums):
             for key, terms in theirs.items():
                 _accumulate(sums, key, *terms)
         return sums

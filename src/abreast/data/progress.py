@@ -11,7 +11,7 @@ from contextlib import suppress
 from time import monotonic
 
 from abreast import settings
-from abreast.comm.channel import Channel
+from abreast.comm.scope import Scope
 from abreast.launch import link
 from abreast.launch.bar import Bar, Reading, TerminalBar, find_bar
 
@@ -33,8 +33,8 @@ class Progress:
     `wanted` is the loader's `progress=`. With True, a log also gets a first and a last line.
     """
 
-    def __init__(self, channel: Channel, wanted: bool | None, unit: str = "samples") -> None:
-        self._channel, self._wanted, self._unit = channel, wanted, unit
+    def __init__(self, scope: Scope, wanted: bool | None, unit: str = "samples") -> None:
+        self._scope, self._wanted, self._unit = scope, wanted, unit
         self._seconds_a_line = self._until_line = _seconds_a_line()
         self._is_open = False
         self._bar: Bar | None = None
@@ -46,12 +46,12 @@ class Progress:
 
     def another(self) -> Progress:
         """Return one with the same settings, for a pass that may run while this one does."""
-        return Progress(self._channel, self._wanted, self._unit)
+        return Progress(self._scope, self._wanted, self._unit)
 
     def begin(self, label: str, done: int, total: int | None) -> None:
         """Start showing, or go on under another label or from another count."""
         self._label, self._offset, self._total = label, done - self._steps, total
-        scope = self._channel.scope
+        scope = self._scope
         is_in_a_map = scope.alone and not scope.on_main
         is_off = self._wanted is False or self._seconds_a_line == math.inf
         if self._is_open or is_in_a_map or is_off:
@@ -63,7 +63,7 @@ class Progress:
             self._bar = find_bar()
         if isinstance(self._bar, TerminalBar):
             self._bar.guard(id(self))
-        if self._channel.rank == 0:
+        if self._scope.rank == 0:
             now = monotonic()
             most = _FRAMES_AVERAGED if self._bar else 2
             self._marks = deque([(now, self._steps, self._samples)], most)
@@ -81,7 +81,7 @@ class Progress:
     def close(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_finalizing():  # A loader's iterator can outlive this module's names.
             return
-        if self._is_open and self._channel.rank == 0:
+        if self._is_open and self._scope.rank == 0:
             # Only time under way counts: short epochs add up, and waiting for a turn does not.
             self._until_line = self._line_due - monotonic()
             if self._bar is not None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from abreast.scope import Scope
+from abreast.comm.scope import Scope
 
 _MOST_REMEMBERED = 1024
 _MOST_FRAMES = 6
@@ -98,7 +98,9 @@ def is_seeded_since(draw: Draw) -> bool:
 
 
 def _next_of(generator: torch.Generator) -> int:
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+    return int(
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).numpy()
+    )
 
 
 def _caller() -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from abreast.order.plan import Cut, count_passes, deal
 from abreast.order.seeds import Purpose, derive
-from abreast.scope import Piece
+from abreast.pieces import Piece
 
 
 class Place(NamedTuple):
@@ -67,14 +67,14 @@ class Dealer(NamedTuple):
         """Return the batch that begins at position `start`, given what `cuts` hold."""
         size = len(indices)
         shared = self.micro_batch_size is None and not self.whole
-        sharers = range(min(size, self.ranks)) if shared else (self.rank,)
+        holders = range(min(size, self.ranks)) if shared else (self.rank,)
         pieces = [
             Piece(
                 loaded,
                 cut.stop - cut.start,
                 cut.number,
                 cut.start if shared else 0,
-                sharers,
+                holders,
                 indices[cut.start : cut.stop],
                 derive(key, start + cut.start),
             )

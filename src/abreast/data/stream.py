@@ -29,7 +29,7 @@ from abreast.data.workers import Workers, loading_device
 from abreast.errors import ConfigError
 from abreast.nested import flatten
 from abreast.order.seeds import Purpose, derive
-from abreast.randomness import Snapshot, seed_all
+from abreast.runtime.randomness import Snapshot, seed_all
 
 
 class Stream:

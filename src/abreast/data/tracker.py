@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from abreast.comm.scope import Scope
 from abreast.data.seeding import Draw, Drawn
 from abreast.data.source import Place
-from abreast.scope import Scope
 
 
 class Beginning(NamedTuple):

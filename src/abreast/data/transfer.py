@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from abreast.comm import readback
 from abreast.comm.codec import is_plain
 from abreast.data.source import Dealt
 from abreast.devices.streams import side_stream
 from abreast.nested import map_leaves
+from abreast.runtime import readback
 
 Batches = Generator[Dealt, None, None]
 

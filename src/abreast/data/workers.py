@@ -5,14 +5,12 @@ from __future__ import annotations
 import ctypes
 import multiprocessing
 import os
-import secrets
 import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import connection
 from typing import Any
 
 import psutil
@@ -20,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from abreast.errors import ConfigError
+from abreast.runtime.introspection import use_sockets_without_files
 
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.5
@@ -46,7 +45,7 @@ class _Preparation:
         if sys.platform == "linux":
             if self.dies_with_parent:
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            _use_sockets_without_files()
+            use_sockets_without_files()
         # Users reach their dataset this way, and would find our wrapper.
         object.__setattr__(get_worker_info(), "dataset", self.dataset)  # It is frozen.
         if self.users is not None:
@@ -62,18 +61,6 @@ def _serve_only(rank_pid: int) -> None:
             if received is not None and received.si_pid == rank_pid:
                 break
     os._exit(0)
-
-
-def _use_sockets_without_files() -> None:
-    """Keep a worker that is killed from leaving a `pymp-*` folder behind.
-
-    The folder holds the socket over which tensors reach the rank. An abstract one vanishes with
-    its process, and multiprocessing still asks whoever connects for the rank's key.
-    """
-    with_file = vars(connection)["arbitrary_address"]
-    vars(connection)["arbitrary_address"] = lambda family: (
-        f"\0abreast-{secrets.token_hex(16)}" if family == "AF_UNIX" else with_file(family)
-    )
 
 
 def _start(loader: DataLoader[Any]) -> Iterator[Any]:

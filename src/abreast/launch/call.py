@@ -34,12 +34,12 @@ def call_on_ranks(
     # Not at the top: every rank and every `abreast run` imports this module, and needs none.
     import tempfile
 
-    from abreast.launch.parcel import pack
+    from abreast.launch.payload import pack
     from abreast.launch.supervisor import Supervisor
 
-    parcel = pack(function, arguments)
+    payload = pack(function, arguments)
     with tempfile.TemporaryFile() as task:
-        task.write(parcel)
+        task.write(payload)
         task.flush()
         descriptor = task.fileno()
         supervisor = Supervisor(

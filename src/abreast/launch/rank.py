@@ -65,15 +65,15 @@ def _run_script(path: str) -> None:
 
 
 def _call(descriptor: int) -> None:
-    from abreast.launch import parcel  # Not at the top: a script has no need of cloudpickle.
+    from abreast.launch import payload  # Not at the top: a script has no need of cloudpickle.
 
     # All ranks share the file's offset, so each reads without moving it.
     size, task = os.fstat(descriptor).st_size, bytearray()
     while len(task) < size:
         task += os.pread(descriptor, size - len(task), len(task))
     os.close(descriptor)
-    function, arguments = parcel.unpack(task)
-    link.tell("returned", parcel.pack_result(function(*arguments)))
+    function, arguments = payload.unpack(task)
+    link.tell("returned", payload.pack_result(function(*arguments)))
 
 
 if __name__ == "__main__":

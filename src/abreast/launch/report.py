@@ -136,11 +136,6 @@ def compose(stories: Mapping[int, Story]) -> str:
     return "\n".join(part for part in parts if part)
 
 
-def in_our_name(text: str) -> str:
-    """Show who is speaking, unless the text starts with the name of one of our errors."""
-    return text if text.startswith("abreast.") else f"abreast: {text}"
-
-
 def _message(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).rstrip()
 

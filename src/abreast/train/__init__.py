@@ -1,1 +1,1 @@
-"""Keep replicas equal: their gradients, their BatchNorm statistics and their other buffers."""
+"""Only a name that stored models refer to."""

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from abreast.errors import ConfigError
 from abreast.nested import flatten
-from abreast.torch_private import rebuild_buckets
+from abreast.runtime.torch_private import rebuild_buckets
 
 _Wrapper = TypeVar("_Wrapper", bound="_LightningModuleWrapperBase")
 

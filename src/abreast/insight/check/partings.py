@@ -100,4 +100,4 @@ def _other_settings(theirs: Turn, ours: Turn) -> list[str]:
 def _other_samples(theirs: Turn, ours: Turn) -> bool:
     # Outside the loop, the samples are only a guess from the model's first argument.
     one, other = theirs.intake, ours.intake
-    return one.source != "flat" and (one.samples, one.indices) != (other.samples, other.indices)
+    return one.source != "outside" and (one.samples, one.indices) != (other.samples, other.indices)

@@ -22,13 +22,21 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from abreast.comm.channel import Channel
 from abreast.comm.fingerprint import Call
+from abreast.comm.scope import Scope
 from abreast.errors import ConfigError, call_site
 from abreast.events import Events
 from abreast.insight.check import sketch
-from abreast.insight.check.records import BUFFER, GRADIENT, START, STEPPED, WEIGHT, Orders, Step
-from abreast.insight.check.witness import Witness
+from abreast.insight.check.recorder import Recorder
+from abreast.insight.check.records import (
+    BUFFER,
+    GRADIENT,
+    START,
+    STEPPED,
+    WEIGHT,
+    Orders,
+    StepRecord,
+)
 
 _ROOM = 512 * 2**20
 """Bytes of disk for all gradients of one optimizer."""
@@ -40,24 +48,24 @@ _Sketches = dict[str, sketch.Sketch]
 class Probe:
     """Its hooks keep it alive."""
 
-    def __init__(self, channel: Channel, events: Events, packed: str, bitwise: bool) -> None:
+    def __init__(self, scope: Scope, events: Events, packed: str, bitwise: bool) -> None:
         orders = Orders.unpack(packed)
-        if channel.size != orders.ranks:
+        if scope.size != orders.ranks:
             raise ConfigError(
                 f"`abreast check` started a world of {orders.ranks}, but `abreast.init()` at "
-                f"{call_site()} finds one of {channel.size}. The script must not start its own "
+                f"{call_site()} finds one of {scope.size}. The script must not start its own "
                 "processes, nor set WORLD_SIZE."
             )
-        self._channel, self._orders, self._bitwise = channel, orders, bitwise
-        self._witness = Witness(channel, events, orders.nudge, bitwise)
+        self._scope, self._orders, self._bitwise = scope, orders, bitwise
+        self._recorder = Recorder(scope, events, orders.nudge, bitwise)
         self._is_reference = orders.folder == orders.reference
         self._steps: Counter[str] = Counter()
         """By each optimizer's first parameter, since a script may make its optimizer anew."""
         self._strangers: dict[Tensor, str] = {}
         self._depth = 0
         """A subclass's step may call its parent's, and the hooks run for both."""
-        orders.log(channel.rank).touch()
-        self._stack = orders.stack(channel.rank).open("w")
+        orders.log(scope.rank).touch()
+        self._stack = orders.stack(scope.rank).open("w")
         self._await_step()
         _keep_temporary_files_in(orders.folder)
         # The hooks would break a compiled graph, and each run would compile it again.
@@ -67,16 +75,16 @@ class Probe:
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth += 1
-        scope = self._channel.scope
+        scope = self._scope
         if self._depth > 1 or scope.alone or scope.taking_turns:
             return
-        turn, witness = self._steps.total(), self._witness
+        turn, recorder = self._steps.total(), self._recorder
         stepped = self._stepped = self._name_parameters(optimizer)
         gradients = {name: p.grad for name, p in stepped.items() if p.grad is not None}
         seen = self._sketches(gradients)
         self._ours: dict[str, _Sketches] = {
-            START: {} if turn else self._sketches(witness.parameters() | stepped),
-            GRADIENT: {name: witness.looped.get(id(stepped[name]), seen[name]) for name in seen},
+            START: {} if turn else self._sketches(recorder.parameters() | stepped),
+            GRADIENT: {name: recorder.looped.get(id(stepped[name]), seen[name]) for name in seen},
             STEPPED: seen,
         }
         self._settings, self._is_gradient_nan = _settings(optimizer), _has_nan(gradients.values())
@@ -88,17 +96,17 @@ class Probe:
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
-        scope, witness, orders = self._channel.scope, self._witness, self._orders
+        scope, recorder, orders = self._scope, self._recorder, self._orders
         if self._depth or scope.alone or scope.taking_turns:
             return
-        self._ours[WEIGHT] = self._sketches(witness.parameters() | self._stepped)
-        self._ours[BUFFER] = self._sketches(witness.buffers())
+        self._ours[WEIGHT] = self._sketches(recorder.parameters() | self._stepped)
+        self._ours[BUFFER] = self._sketches(recorder.buffers())
         turn, first = self._steps.total(), next(iter(self._stepped), "")
-        if self._is_reference and self._channel.rank == 0:
+        if self._is_reference and self._scope.rank == 0:
             torch.save({**self._reference, "sketches": self._ours}, self._path(turn))
         self._steps[first] += 1
-        self._account(self._steps[first]).append_to(orders.log(self._channel.rank))
-        witness.is_spent, self._reference = True, {}
+        self._account(self._steps[first]).append_to(orders.log(self._scope.rank))
+        recorder.is_spent, self._reference = True, {}
         if self._steps[first] == orders.steps or turn + 1 == orders.enough:
             self._stop()
         self._await_step()
@@ -113,30 +121,30 @@ class Probe:
         thinned = {name: sketch.thin(g, thinning, turn) for name, g in gradients.items()}
         return {"thinning": thinning, "gradients": thinned}
 
-    def _account(self, number: int) -> Step:
-        witness, gradient = self._witness, self._ours[GRADIENT]
+    def _account(self, number: int) -> StepRecord:
+        recorder, gradient = self._recorder, self._ours[GRADIENT]
         theirs = self._reference.get("sketches", {})
         keys = [id(parameter) for parameter in self._stepped.values()]
-        return Step(
+        return StepRecord(
             number,
             call_site(),
             torch.initial_seed(),
             self._bitwise,
-            witness.shared.issuperset(keys),
+            recorder.shared.issuperset(keys),
             bool(gradient) or _has_gradient(self._stepped),
             self._is_gradient_nan,
             _has_nan(self._stepped.values()),
             self._reference["thinning"],
-            witness.intake,
+            recorder.intake,
             self._settings,
             {kind: sketch.differences(self._ours[kind], theirs[kind]) for kind in theirs},
             sketch.faint(self._ours[STEPPED]),
             sketch.blend(gradient[n][0] if n in gradient else None for n in self._stepped),
-            [sketch.blend(map(part.get, keys)) for part in witness.parts if part],
+            [sketch.blend(map(part.get, keys)) for part in recorder.parts if part],
         )
 
     def _name_parameters(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        known = {parameter: name for name, parameter in self._witness.parameters().items()}
+        known = {parameter: name for name, parameter in self._recorder.parameters().items()}
         named = {}
         for group in optimizer.param_groups:
             for parameter in group["params"]:
@@ -154,8 +162,8 @@ class Probe:
         return Path(self._orders.reference, f"step{turn}.pt")
 
     def _stop(self) -> NoReturn:
-        self._orders.receipt(self._channel.rank).touch()
-        self._channel.exchange(_LAST_STEP)
+        self._orders.receipt(self._scope.rank).touch()
+        self._scope.world.barrier(_LAST_STEP)
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, OSError, ValueError):
                 stream.flush()

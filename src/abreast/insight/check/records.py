@@ -61,15 +61,15 @@ class Intake(NamedTuple):
     """A sum of the samples' digests, so that it adds up over ranks."""
     content: float = 0.0
     """The sum of the squares of their numbers."""
-    source: str = "flat"
-    """`loader`, `batches`, or `flat` for a backward pass outside any loop."""
+    source: str = "outside"
+    """`loader`, `batches`, or `outside` for a backward pass outside any loop."""
     draws: bool = False
     """Whether random numbers were drawn for a piece whose size depends on the count."""
     epsilon: float = FLOAT32_EPSILON
     """That of the coarsest dtype in use."""
 
 
-class Step(NamedTuple):
+class StepRecord(NamedTuple):
     """One rank's account of one optimizer step."""
 
     number: int
@@ -98,6 +98,6 @@ class Step(NamedTuple):
             print(json.dumps(self), file=file)
 
 
-def read_steps(log: Path) -> list[Step]:
-    steps = [Step(*json.loads(line)) for line in log.read_text().splitlines()]
+def read_steps(log: Path) -> list[StepRecord]:
+    steps = [StepRecord(*json.loads(line)) for line in log.read_text().splitlines()]
     return [step._replace(intake=Intake(*step.intake)) for step in steps]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from abreast import settings
 from abreast.errors import AbreastError, is_users, rank_table
-from abreast.insight.check.records import Intake, Orders, Step, read_steps
+from abreast.insight.check.records import Intake, Orders, StepRecord, read_steps
 from abreast.insight.starting import with_variables
 from abreast.launch.processes import Starter
 from abreast.launch.supervisor import Outcome, Supervisor
@@ -42,10 +42,10 @@ def processes(count: int) -> str:
 class Turn(NamedTuple):
     """All ranks' accounts of one optimizer step."""
 
-    ranks: Sequence[Step]
+    ranks: Sequence[StepRecord]
 
     @property
-    def main(self) -> Step:
+    def main(self) -> StepRecord:
         return self.ranks[0]
 
     @property
@@ -55,7 +55,7 @@ class Turn(NamedTuple):
             sum(intake.samples for intake in own),
             sum(intake.indices for intake in own),
             sum(intake.content for intake in own),
-            next((intake.source for intake in own if intake.source != "flat"), "flat"),
+            next((intake.source for intake in own if intake.source != "outside"), "outside"),
             any(intake.draws for intake in own),
             max(intake.epsilon for intake in own),
         )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from abreast.comm.codec import raw
-from abreast.train.replicate import is_distributed_tensor
+from abreast.model.replicate import is_distributed_tensor
 
 # A prime, so that no layer's rows line up and cancel, as those of a softmax's gradient would.
 WIDTH = 1021

@@ -60,6 +60,8 @@ class Trial(NamedTuple):
     """The seconds for the sum of one number."""
     bandwidth: float
     """The bytes of a large tensor that are summed in a second."""
+    is_compiled: bool = False
+    """Whether sums through shared memory take the compiled path."""
 
 
 def look_at_host() -> Host:

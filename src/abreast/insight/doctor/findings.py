@@ -142,6 +142,13 @@ def _exchange(trial: Trial, hosts: Sequence[Host]) -> Finding:
         f"right on {len(hosts)} ranks over {trial.transport}: {trial.latency * 1e6:,.0f} µs for "
         f"one number, {_size(trial.bandwidth)}/s for many"
     )
+    if "shm" in trial.transport and trial.is_compiled:
+        text += "\nShared memory takes the compiled path."
+    elif "shm" in trial.transport:
+        text += (
+            "\nShared memory takes the Python path, which is slower. For the compiled one, install "
+            "abreast where there is a C compiler, and leave ABREAST_COMPILED unset."
+        )
     if trial.bandwidth < _SLOW_NETWORK and len({host.name for host in hosts}) > 1:
         fix = (
             "That is slow for gradients. If the hosts have a faster network, name its interface "

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from abreast import settings
-from abreast.comm import reductions
-from abreast.comm.channel import Channel
-from abreast.comm.connection import Connection
-from abreast.comm.device import identify, parse_device
+from abreast.comm import objects, reductions
 from abreast.comm.fingerprint import Call
+from abreast.comm.rendezvous.connection import Connection
+from abreast.comm.scope import Scope
 from abreast.insight.doctor.facts import Rank, Trial, look_at_host
+from abreast.runtime.device import identify, parse_device
 
 _DOCTOR = Call("abreast doctor")
 _LARGE = 2**22
@@ -25,10 +25,10 @@ _MOST_REPEATS = 50
 
 def run_trial(connection: Connection, warnings: list[str]) -> Trial:
     """`warnings` are those that this rank got as it connected."""
-    channel, device = connection.channel, connection.channel.device
+    scope, device = connection.scope, connection.scope.device
     torch.set_num_threads(1)
-    latency, is_small_right = _time_sum(channel, 1)
-    seconds, is_large_right = _time_sum(channel, _LARGE)
+    latency, is_small_right = _time_sum(scope, 1)
+    seconds, is_large_right = _time_sum(scope, _LARGE)
     own = Rank(
         look_at_host(),
         connection.cores,
@@ -40,28 +40,34 @@ def run_trial(connection: Connection, warnings: list[str]) -> Trial:
         _default_group_is_right(connection) and is_small_right and is_large_right,
         warnings,
     )
-    return Trial(channel.gather(_DOCTOR, own), connection.transport, latency, 4 * _LARGE / seconds)
+    return Trial(
+        objects.all_gather(scope.world, _DOCTOR, own),
+        connection.transport,
+        latency,
+        4 * _LARGE / seconds,
+        connection.is_compiled,
+    )
 
 
-def _time_sum(channel: Channel, length: int) -> tuple[float, bool]:
+def _time_sum(scope: Scope, length: int) -> tuple[float, bool]:
     # Whole numbers that differ by place and by rank, and that float32 adds exactly.
-    places = (torch.arange(length, device=channel.device) % 251).float()
-    own, total = places + channel.rank % 7, torch.empty_like(places)
+    places = (torch.arange(length, device=scope.device) % 251).float()
+    own, total = places + scope.rank % 7, torch.empty_like(places)
 
     def add_up() -> None:
-        reductions.reduce(channel, own, "sum", total)
+        reductions.reduce(scope, own, "sum", total)
 
-    once = max(channel.gather(_DOCTOR, _seconds(add_up, channel.device)))
+    once = max(objects.all_gather(scope.world, _DOCTOR, _seconds(add_up, scope.device)))
     repeats = max(2, min(_MOST_REPEATS, int(_SECONDS_EACH / once)))
-    seconds = statistics.median(_seconds(add_up, channel.device) for _ in range(repeats))
-    expected = places * channel.size + sum(rank % 7 for rank in range(channel.size))
-    return max(channel.gather(_DOCTOR, seconds)), torch.equal(total, expected)
+    seconds = statistics.median(_seconds(add_up, scope.device) for _ in range(repeats))
+    expected = places * scope.size + sum(rank % 7 for rank in range(scope.size))
+    return max(objects.all_gather(scope.world, _DOCTOR, seconds)), torch.equal(total, expected)
 
 
 def _default_group_is_right(connection: Connection) -> bool:
     """Other libraries use torch's group, which has connections of its own."""
-    count = torch.ones((), device=connection.channel.device)
-    with connection.channel.pulse.waiting_in(_DOCTOR):
+    count = torch.ones((), device=connection.scope.device)
+    with connection.scope.heartbeat.waiting_in(_DOCTOR):
         dist.all_reduce(count)
         return count.item() == connection.size
 

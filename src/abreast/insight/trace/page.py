@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 
-from abreast.insight.trace.ledger import ACTIVITIES, STARTING, Seconds
+from abreast.insight.trace.log import ACTIVITIES, STARTING, Seconds
 from abreast.insight.trace.timeline import Span, Timeline
 from abreast.insight.trace.verdict import Finding
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from abreast.insight.trace.ledger import ACTIVITIES, STARTING, Seconds
+from abreast.insight.trace.log import ACTIVITIES, STARTING, Seconds
 from abreast.insight.trace.timeline import Timeline, Track
 
 

@@ -1,4 +1,4 @@
-"""Read the ledger of a run that is over, however it ended."""
+"""Read the log of a run that is over, however it ended."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abreast.insight.trace.ledger import (
+from abreast.insight.trace.log import (
     COMPUTING,
     DETAIL,
     EXCHANGING,
     NOTHING,
     STARTING,
     WAITING,
-    Ledger,
     Seconds,
     Summary,
+    TraceLog,
     in_order,
 )
 
@@ -78,15 +78,15 @@ class Timeline(NamedTuple):
         return edges, [seconds / np.diff(edges)[:, None] for seconds in sums]
 
 
-def read_timeline(ledger: Ledger, ranks: int, end: int, command: str, ending: str) -> Timeline:
-    tracks, widths = zip(*(_read_track(ledger, rank, end) for rank in range(ranks)), strict=True)
-    return Timeline(command, ending, (end - ledger.origin) / 1e9, widths[0] / 1e9, list(tracks))
+def read_timeline(log: TraceLog, ranks: int, end: int, command: str, ending: str) -> Timeline:
+    tracks, widths = zip(*(_read_track(log, rank, end) for rank in range(ranks)), strict=True)
+    return Timeline(command, ending, (end - log.origin) / 1e9, widths[0] / 1e9, list(tracks))
 
 
-def _read_track(ledger: Ledger, rank: int, end: int) -> tuple[Track, int]:
-    origin, path = ledger.origin, ledger.summary(rank)
+def _read_track(log: TraceLog, rank: int, end: int) -> tuple[Track, int]:
+    origin, path = log.origin, log.summary(rank)
     summary = Summary.load(path) if path.exists() else Summary(origin, origin)
-    marks = in_order(ledger.ring(rank).read_bytes(), origin)
+    marks = in_order(log.ring(rank).read_bytes(), origin)
     if not marks.size:
         marks = np.array([[origin], [STARTING]])
     marks = np.hstack([marks, [[end], [NOTHING]]])
@@ -97,7 +97,7 @@ def _read_track(ledger: Ledger, rank: int, end: int) -> tuple[Track, int]:
         head[1, -1] = NOTHING
     summary.add(marks[:, marks[0] >= summary.until])
 
-    lines = ledger.names(rank).read_text().split("\n")[:-1] if ledger.names(rank).exists() else []
+    lines = log.names(rank).read_text().split("\n")[:-1] if log.names(rank).exists() else []
     device, *names = [json.loads(line) for line in lines] or [None]
     names = [_OTHER_CALLS, *names]
     spans = list(_spans(np.hstack([head, marks]).T.tolist(), origin, names))

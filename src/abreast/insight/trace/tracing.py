@@ -1,4 +1,4 @@
-"""In the command: have the ranks keep a ledger, and turn it into the trace and its page."""
+"""In the command: have the ranks keep a log, and turn it into the trace and its page."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from abreast import settings
 from abreast.errors import ConfigError
 from abreast.insight.starting import with_variables
 from abreast.insight.trace import page, perfetto
-from abreast.insight.trace.ledger import Ledger
+from abreast.insight.trace.log import TraceLog
 from abreast.insight.trace.timeline import read_timeline
 from abreast.insight.trace.verdict import judge
 from abreast.launch.processes import Starter
@@ -49,18 +49,18 @@ class Tracing:
     def __init__(self, folder: str, ranks: int, command: str, start: Starter) -> None:
         self._ranks, self._command = ranks, command
         chunk = max(_LEAST_CHUNK, _CHUNKS_OF_ALL_RANKS // ranks)
-        self._ledger = Ledger(folder, time.monotonic_ns(), chunk)
+        self._log = TraceLog(folder, time.monotonic_ns(), chunk)
         try:
-            self._ledger.create(ranks)
+            self._log.create(ranks)
         except OSError as error:
             raise ConfigError(f"cannot record in {folder}: {error.strerror}. Set TMPDIR") from None
-        self.start = with_variables(start, {settings.TRACE: self._ledger.pack()})
+        self.start = with_variables(start, {settings.TRACE: self._log.pack()})
 
     def write(self, path: Path, ending: str) -> str:
         """Write both files once the ranks have ended, and return what to tell the user."""
         end, beside = time.monotonic_ns(), path.with_suffix(".html")
         try:
-            timeline = read_timeline(self._ledger, self._ranks, end, self._command, ending)
+            timeline = read_timeline(self._log, self._ranks, end, self._command, ending)
             findings = judge(np.array([track.shares() for track in timeline.tracks]))
             path.write_text(perfetto.render(timeline, findings[0].headline))
             beside.write_text(page.render(timeline, findings, path.name), "utf-8", "replace")

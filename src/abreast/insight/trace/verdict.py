@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abreast.errors import name_ranks
-from abreast.insight.trace.ledger import (
+from abreast.insight.trace.log import (
     ACTIVITIES,
     COMPUTING,
     EXCHANGING,

@@ -1,0 +1,1 @@
+"""A replicated model: its parameters, its BatchNorm layers and its other buffers."""

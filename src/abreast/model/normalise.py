@@ -1,0 +1,174 @@
+"""What runs in place of `F.batch_norm`, when one process would have seen other rows too."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from abreast.comm import differentiable
+from abreast.comm.reductions import reduce, sum_in_place
+from abreast.comm.scope import Scope
+from abreast.runtime.torch_private import channel_moments, channel_sums
+
+_FORWARD, _BACKWARD = "BatchNorm's forward pass", "BatchNorm's backward pass"
+
+
+class Arguments(NamedTuple):
+    """Those of `F.batch_norm`."""
+
+    input: Tensor
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+
+
+class _Statistics(NamedTuple):
+    """Each channel's, over the rows of all ranks that share the forward pass."""
+
+    rows: Tensor
+    """How many there are."""
+    mean: Tensor
+    variance: Tensor
+
+
+def across_ranks(scope: Scope, given: Arguments) -> Tensor:
+    """Normalise by the statistics of the rows of all ranks that share this forward pass."""
+    x = given.input
+    is_tracked = torch.is_grad_enabled()
+    whole, is_wanted = _statistics(scope, x.detach(), is_tracked and x.requires_grad)
+    if given.running_mean is not None and given.running_var is not None:
+        blend(given.running_mean, whole.mean, given.momentum)
+        blend(given.running_var, whole.variance * (whole.rows / (whole.rows - 1)), given.momentum)
+    weight, bias = (t if t is None else t.to(whole.mean.dtype) for t in (given.weight, given.bias))
+    if not (is_wanted and is_tracked):  # For the weights' gradients, statistics are constants.
+        return F.batch_norm(x, whole.mean, whole.variance, weight, bias, eps=given.eps)
+    scope.shares_backward = True
+    plan = scope, whole, given.eps
+    return _Normalise.apply(plan, differentiable.anchor(), x, weight, bias)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _statistics(scope: Scope, x: Tensor, wants_gradient: bool) -> tuple[_Statistics, bool]:
+    """Return them, and whether any rank wants the gradient of its `x`."""
+    own_count, dtype = x.numel() // x.shape[1], torch.promote_types(x.dtype, torch.float32)
+    own_mean, own_variance = _own_moments(x, dtype)
+    # E[x²] - E[x]² loses twice the digits that x - E[x] does. So it takes twice the precision,
+    # or where there is no more to be had, a second round.
+    wide = dtype if x.is_mps else torch.float64
+    means = own_mean.to(wide)
+    totals = torch.cat([means.new_ones(1), means, torch.addcmul(own_variance, means, means)])
+    is_wanted = sum_in_place(scope, _FORWARD, totals, own_count, wants_gradient)
+    count = totals[0]
+    mean, square = (totals[1:] / count).chunk(2)
+    if wide != dtype:
+        variance = torch.addcmul(square, mean, mean, value=-1).clamp_(min=0)
+    else:
+        variance = own_variance + (own_mean - mean).square()
+        sum_in_place(scope, _FORWARD, variance, own_count)
+        variance /= count
+    return _Statistics(count, mean.to(dtype), variance.to(dtype)), is_wanted
+
+
+def _own_moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if not x.numel():
+        return x.new_zeros(x.shape[1], dtype=dtype), x.new_zeros(x.shape[1], dtype=dtype)
+    if not x.is_cpu:
+        return channel_moments(x, dtype)
+    # On the CPU that kernel is the slower in one memory format, and loses digits in the other.
+    mean = x.mean(_row_dimensions(x), dtype=dtype)
+    return mean, (x - _along(x, mean)).square_().mean(_row_dimensions(x))
+
+
+class _Normalise(torch.autograd.Function):
+    """Keeps no more for its backward pass than torch's own does, and takes one round there."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, plan: Any, anchor: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
+        ctx.plan = _, whole, eps = plan
+        ctx.save_for_backward(x, weight)
+        return F.batch_norm(x, whole.mean, whole.variance, weight, bias, eps=eps)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (scope, whole, eps), (x, weight) = ctx.plan, ctx.saved_tensors
+        derive = _differentiable_gradients if torch.is_grad_enabled() else _quick_gradients
+        gradient_scale = differentiable.scale_at(scope, ctx)
+        found = zip(
+            derive(scope, gradient_scale, gradient, x, weight, whole, eps),
+            ctx.needs_input_grad[2:],
+            strict=True,
+        )
+        return None, None, *(result if is_needed else None for result, is_needed in found)
+
+
+def _quick_gradients(
+    scope: Scope,
+    gradient_scale: float,
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    whole: _Statistics,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """Return those of the input, the weight and the bias."""
+    scale = torch.rsqrt(whole.variance + eps)
+    own = channel_sums(gradient, x, whole.mean, scale) if x.numel() else [scale * 0] * 2
+    totals, gain = torch.stack(own), scale if weight is None else scale * weight
+    sum_in_place(scope, _BACKWARD, totals, gradient_scale)
+    slope, offset = totals.mul_(gain).div_(whole.rows * -gradient_scale)
+    through_statistics = F.batch_norm(x, whole.mean, whole.variance, slope, offset, eps=eps)
+    return through_statistics.addcmul_(gradient, _along(x, gain)), *own
+
+
+def _differentiable_gradients(
+    scope: Scope,
+    gradient_scale: float,
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    whole: _Statistics,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """The same, of parts that autograd can go through again, to any order."""
+
+    def mean_of(own_sum: Tensor) -> Tensor:
+        return _along(x, reduce(scope, own_sum, "sum", name=_BACKWARD) / whole.rows)
+
+    over, wide = _row_dimensions(x), x.to(whole.mean.dtype)
+    centred = wide - mean_of(wide.sum(over))
+    scale = torch.rsqrt(mean_of(centred.square().sum(over)) + eps)
+    normalised = centred * scale
+    own = (gradient * normalised).sum(over), gradient.sum(over, dtype=wide.dtype)
+    slope, offset = (mean_of(own_sum * gradient_scale) / gradient_scale for own_sum in own)
+    gain = scale if weight is None else scale * _along(x, weight)
+    return (gradient - normalised * slope - offset) * gain, *own
+
+
+def _row_dimensions(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _along(x: Tensor, numbers: Tensor) -> Tensor:
+    """Lay a number for each channel along the channels of `x`."""
+    return numbers.view(-1, *[1] * (x.ndim - 2))
+
+
+def and_record(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalise as torch does, but return the batch's mean and variance instead of blending."""
+    x, running, _, weight, bias, _, _, eps = given
+    assert running is not None
+    mean, variance = torch.zeros_like(running), torch.zeros_like(running)
+    return F.batch_norm(x, mean, variance, weight, bias, True, 1.0, eps), mean, variance
+
+
+def blend(running: Tensor, observed: Tensor, momentum: float) -> None:
+    # Through `.data`, as torch's kernel in effect does: an earlier pass may have saved it.
+    running.data.mul_(1 - momentum).add_(observed.to(running), alpha=momentum)

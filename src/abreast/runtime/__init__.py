@@ -1,0 +1,1 @@
+"""What touches the process itself, or torch's private names. Nothing here knows of ranks."""

@@ -1,0 +1,60 @@
+"""The places where abreast looks into the interpreter, each with the reason why it must."""
+
+from __future__ import annotations
+
+import dis
+import gc
+import secrets
+from itertools import compress
+from multiprocessing import connection
+from types import FrameType
+from typing import Any
+
+
+def is_unpacking(frame: FrameType | None) -> bool:
+    """Say whether `frame` is at `x, y = ...`.
+
+    To an iterable, that looks the same as a loop. `x, y = batch` would even work by luck where a
+    rank has two pieces, and give a wrong result.
+    """
+    return _instruction(frame) in ("UNPACK_SEQUENCE", "UNPACK_EX")
+
+
+def is_breaking(frame: FrameType | None) -> bool:
+    """Say whether `frame` drops an iterator because of `break` or `return`.
+
+    A generator is closed in the same way when an exception passes. After a `break` the other
+    ranks must be told at once, but of an exception they should hear first.
+    """
+    return _instruction(frame) in ("POP_TOP", "POP_ITER")
+
+
+def _instruction(frame: FrameType | None) -> str | None:
+    return frame and dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def instances_of(kinds: tuple[type, ...]) -> list[Any]:
+    """Return all live objects of these classes. It takes as long as many a step.
+
+    torch has no hook for the making of an optimizer, or of a model under FSDP. By the time that
+    either shows itself, its first gradient is already wrong.
+    """
+    # Not `isinstance`, which asks proxies for their class and wakes lazy modules.
+    classes = list(kinds)
+    for known in classes:
+        classes += type.__subclasses__(known)
+    objects = gc.get_objects()
+    return list(compress(objects, map(set(classes).__contains__, map(type, objects))))
+
+
+def use_sockets_without_files() -> None:
+    """In a loader worker on Linux, make multiprocessing listen on abstract sockets.
+
+    It has no setting for that, and a worker that is killed would leave a `pymp-*` folder behind
+    with the socket over which its tensors reach the rank. An abstract one vanishes with its
+    process, and multiprocessing still asks whoever connects for the rank's key.
+    """
+    with_file = vars(connection)["arbitrary_address"]
+    vars(connection)["arbitrary_address"] = lambda family: (
+        f"\0abreast-{secrets.token_hex(16)}" if family == "AF_UNIX" else with_file(family)
+    )

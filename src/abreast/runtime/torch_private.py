@@ -1,0 +1,136 @@
+"""Every name of torch's that is not public API.
+
+`tests/test_torch_private.py` holds each to the behaviour that is relied on. Where a later torch
+lacks one, there is a slower way that gives the same result, or else an error that says so.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from abreast.errors import AbreastError
+
+
+def _lacks(name: str) -> AbreastError:
+    return AbreastError(
+        f"torch {torch.__version__} has no `{name}`, which this release of abreast needs here. "
+        "Upgrade abreast, or install an earlier torch."
+    )
+
+
+def _find(path: str, otherwise: Any = None) -> Any:
+    """Return `torch.<path>`, or `otherwise`, which by default raises when it is called."""
+
+    def refuse(*arguments: Any) -> NoReturn:
+        raise _lacks(f"torch.{path}")
+
+    try:
+        return reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return otherwise or refuse
+
+
+def _one_by_one(method: Callable[..., object]) -> Callable[..., object]:
+    def each(targets: Sequence[Tensor], others: Any) -> list[object]:
+        is_list = isinstance(others, Sequence)
+        return [method(t, others[k] if is_list else others) for k, t in enumerate(targets)]
+
+    return each
+
+
+_copy = _find("_foreach_copy_", _one_by_one(Tensor.copy_))
+_add = _find("_foreach_add_", _one_by_one(Tensor.add_))
+_norm = _find("_foreach_norm", _one_by_one(torch.linalg.vector_norm))
+_queue_callback = _find("autograd.Variable._execution_engine.queue_callback")
+_batch_norm_backward = _find("ops.aten.native_batch_norm_backward.default")
+_will_execute = _find("_C._will_engine_execute_node")
+
+backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id")
+"""Tells the running backward pass from every other."""
+
+BatchNorm: Any = next(
+    kind for kind in torch.nn.BatchNorm1d.__mro__ if issubclass(torch.nn.BatchNorm2d, kind)
+)
+"""The base of all BatchNorm layers."""
+
+
+def version(tensor: Tensor) -> int:
+    """Return a number that grows with each change in place."""
+    try:
+        return tensor._version
+    except RuntimeError:  # It was made in inference mode.
+        return 0
+    except AttributeError:
+        raise _lacks("Tensor._version") from None
+
+
+gradient_version: Callable[[Tensor], int] = version
+"""The same without a call in Python, for what was not made in inference mode."""
+if hasattr(Tensor, "_version"):
+    gradient_version = attrgetter("_version")
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy many tensors in one call."""
+    _copy(list(targets), list(sources))
+
+
+def add_each(targets: Sequence[Tensor], terms: list[Tensor] | int) -> None:
+    """Add to many tensors in place in one call: a term for each, or one for all."""
+    if targets:
+        _add(list(targets), terms)
+
+
+def largest_of_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return the largest magnitude in each of many tensors, or NaN, in one call."""
+    return _norm(list(tensors), torch.inf) if tensors else ()
+
+
+def channel_moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return each channel's mean and biased variance in `dtype`, by BatchNorm's own kernel."""
+    unused = x.new_empty((2, x.shape[1]), dtype=dtype)  # The result gets their dtype.
+    mean, variance = _find("batch_norm_update_stats")(x, unused[0], unused[1], 1.0)
+    return mean, variance
+
+
+def channel_sums(gradient: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> list[Tensor]:
+    """Return each channel's sum of `gradient * (x - mean) * scale`, and of `gradient`."""
+    wanted = [False, True, True]
+    kernel = _batch_norm_backward
+    # The first `scale` stands in for weights, which set only the result's dtype.
+    return list(kernel(gradient, x, scale, None, None, mean, scale, True, 0.0, wanted)[1:])
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass, have `callback` run at its end."""
+    _queue_callback(callback)
+
+
+def will_accumulate(leaf: Node) -> bool:
+    """From within a backward pass, say whether it adds to the `.grad` of this leaf."""
+    try:
+        return bool(_will_execute(leaf))
+    except RuntimeError:  # It is one of the inputs of `autograd.grad`.
+        return False
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """Return the live table of a module's own buffers, which also lists those set to None."""
+    try:
+        return module._buffers
+    except AttributeError:
+        raise _lacks("Module._buffers") from None
+
+
+def rebuild_buckets(model: torch.nn.parallel.DistributedDataParallel) -> None:
+    """Let DDP reorder its buckets, as its own forward pass does before each backward pass."""
+    if not hasattr(model.reducer, "_rebuild_buckets"):
+        raise _lacks("Reducer._rebuild_buckets")
+    model.reducer._rebuild_buckets()

@@ -1,0 +1,1 @@
+"""One gradient from its beginning to its end. Start with `step.py`."""

@@ -1,0 +1,37 @@
+"""The step report: all that the ranks tell each other in a step's one round."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from abreast.grad.reducer import Offer
+from abreast.model.batch_norm import Statistics
+from abreast.model.buffers import Key
+from abreast.step.health import Findings
+
+
+class Report(NamedTuple):
+    """In a steady step it is the same on all ranks, and from one step to the next. So it costs
+    no pickling, and its size does not grow with the number of ranks."""
+
+    offer: Offer = Offer()
+    has_gradient: bool = False
+    """Whether there was a backward pass, which leaving the loop early would lose."""
+    is_counted: bool = False
+    is_uncounted: bool = False
+    """Whether a backward pass had `count=`, and whether one did not."""
+    has_unread_counts: bool = False
+    counts: tuple[float, ...] = ()
+    """With a fixed order, each `count=`. They need not be whole, so they too are added in order."""
+    findings: Findings | None = None
+    statistics: Statistics | None = None
+    changed_buffers: tuple[Key, ...] = ()
+    has_news: bool = False
+    """Whether the checkpoint coordinator has something to say, such as a request to stop."""
+    left_at: str | None = None
+    """The line near which this rank left the loop early."""
+
+
+def summarise(reports: list[Report]) -> Report:
+    """Return a report in which each field is true if it is in any of these."""
+    return Report._make(map(any, zip(*reports, strict=True)))
