@@ -8,7 +8,6 @@ import secrets
 import socket
 import sys
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -19,9 +18,9 @@ from abreast.cluster.detect import detect
 from abreast.cluster.network import choose_interface
 from abreast.cluster.pinning import pin_rank
 from abreast.cluster.placement import Placement
-from abreast.comm.backends.distributed import Accelerator
 from abreast.comm.fingerprint import Call
 from abreast.comm.group import Group
+from abreast.comm.rendezvous.default_group import DefaultGroup
 from abreast.comm.rendezvous.roster import Roster, own_card, share_of_cores
 from abreast.comm.rendezvous.sockets import listen_for
 from abreast.comm.rendezvous.store import Rendezvous
@@ -32,7 +31,7 @@ from abreast.comm.watchdog.heartbeat import Heartbeat
 from abreast.comm.watchdog.thread import Watchdog
 from abreast.errors import RankFailed, warn
 from abreast.launch import link
-from abreast.runtime.device import backend_for, choose_device, identify
+from abreast.runtime.device import choose_device
 
 _INIT = Call("abreast.init()")
 
@@ -61,7 +60,6 @@ class Connection:
         self.transport = "torch" if transport == "torch" else "shm"
         self.is_compiled = False
         """Whether sums through shared memory take the compiled path."""
-        self._owns_group = False
         self._wiring: Wiring | None = None
         if self.size == 1:
             self.scope = Scope(Group(), choose_device(device, 0))
@@ -81,6 +79,7 @@ class Connection:
         host, heartbeat = self._find_network(rendezvous, placement), Heartbeat()
         self.watchdog = self._watch(rendezvous, host, heartbeat, secret, timeout)
         rendezvous.keep_waiting = heartbeat.keep_waiting
+        self._default_group = DefaultGroup(heartbeat)
         self._pid = os.getpid()
         atexit.register(self._close)
         link.tell("joined")
@@ -91,8 +90,7 @@ class Connection:
         )
         with heartbeat.waiting_in(_INIT):
             host_backend = self._wiring.main()
-            is_native = self._start_default_group(rendezvous, device, backend, adopted)
-            accelerator = Accelerator(device) if is_native else None
+            accelerator = self._default_group.start(rendezvous, self.size, device, backend)
             stream = None if accelerator else self._wiring.stream()
         self.transport = host_backend.name
         self.is_compiled = roster.all_have_compiled and "shm" in self.transport
@@ -154,27 +152,6 @@ class Connection:
             )
             raise RankFailed(message, 0) from None
 
-    def _start_default_group(
-        self, rendezvous: Rendezvous, device: torch.device, backend: str | None, adopted: bool
-    ) -> bool:
-        """Return whether that group can reduce tensors on `device`."""
-        native = backend_for(device)
-        # NCCL needs a GPU for each rank. Ranks that share one go through the host.
-        distinct = rendezvous.ask(
-            native and f"{socket.gethostname()} {identify(device)}",
-            lambda hardware: [all(hardware) and len(set(hardware)) == self.size] * self.size,
-        )
-        if not adopted:
-            dist.init_process_group(
-                backend or (f"cpu:gloo,{device.type}:{native}" if distinct else "gloo"),
-                store=dist.PrefixStore("default", rendezvous.store),
-                rank=self.rank,
-                world_size=self.size,
-                timeout=timedelta(seconds=rendezvous.patience),
-            )
-            self._owns_group = True
-        return bool(distinct) and str(native) in dist.get_backend()
-
     def _close(self) -> None:
         if os.getpid() != self._pid:
             return
@@ -188,8 +165,7 @@ class Connection:
         self.watchdog.close()
         if self._wiring is not None:
             self._wiring.close()
-        if healthy and self._owns_group and dist.is_initialized():
-            dist.destroy_process_group()
+        self._default_group.close(is_healthy=healthy)
 
 
 def _existing_group() -> Placement:
