@@ -3,16 +3,19 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from abreast.comm.rendezvous import connection
+import torch
+
+from abreast.comm.backends.distributed import Accelerator
+from abreast.comm.rendezvous.default_group import DefaultGroup
 from abreast.runtime import readback
 
 
 @contextmanager
 def as_on_gpus():
-    start = connection.Connection._start_default_group
+    start, cpu = DefaultGroup.start, torch.device("cpu")
     with (
         mock.patch.object(readback, "runs_ahead", lambda device: True),
-        mock.patch.object(connection.Connection, "_start_default_group", lambda *a: start(*a) or 1),
+        mock.patch.object(DefaultGroup, "start", lambda *a: start(*a) or Accelerator(cpu)),
     ):
         yield
 
