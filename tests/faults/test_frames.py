@@ -18,7 +18,7 @@ from harness import launch
 @pytest.mark.parametrize("is_guarded", [True, False])
 def test_no_collection_starts_while_the_main_threads_frames_are_read(is_guarded):
     """Without the guard some must, or this would not be looking in the right places."""
-    readers = [diagnosis._callers.__name__, errors._user_frame.__name__, "walk_stack"]
+    readers = [diagnosis.callers.__name__, errors._user_frame.__name__, "walk_stack"]
 
     def work():
         collections = []

@@ -216,6 +216,20 @@ def test_a_reader_that_leaves_does_not_end_the_run(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "0\n", "")
 
 
+@pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_it_runs_with_standard_streams_closed(tmp_path, closed):
+    source = """
+        import os, sys
+        print("out"), print("err", file=sys.stderr)
+        open(os.environ["RANK"], "w").close()
+    """
+    command = shlex.join([*RUN, "-n", "2", script(tmp_path, source)])
+    done = run(["sh", "-c", f"exec {command} {closed}"], cwd=tmp_path)
+    left = {">&-": "err\nerr\n", "2>&-": "out\nout\n"}.get(closed, "")
+    assert (done.returncode, done.stdout + done.stderr) == (0, left)
+    assert sorted(path.name for path in tmp_path.glob("?")) == ["0", "1"]
+
+
 def test_ctrl_c_lets_ranks_clean_up_and_prints_no_traceback(tmp_path):
     source = """
         import time

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from abreast.cli import check, doctor, run
 from abreast.errors import ConfigError
+from abreast.launch.streams import open_standard_streams
 
 _BAD_USAGE = 2
 
@@ -31,6 +32,7 @@ class _ShowVersion(argparse.Action):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    open_standard_streams()
     parser = _Parser(prog="abreast", description="Data-parallel training for PyTorch.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from abreast.errors import ConfigError, OutOfStep, RankFailed, Stalled, name_ranks, whole_number
 from abreast.launch.link import PREEMPTED
 from abreast.launch.processes import Starter, spawn
+from abreast.launch.streams import open_standard_streams
 
 _Result = TypeVar("_Result")
 
@@ -37,6 +38,7 @@ def call_on_ranks(
     from abreast.launch.payload import pack
     from abreast.launch.supervisor import Supervisor
 
+    open_standard_streams()
     payload = pack(function, arguments)
     with tempfile.TemporaryFile() as task:
         task.write(payload)

@@ -21,7 +21,9 @@ HAS_BAR = "ABREAST_HAS_BAR"
 _LINK = "ABREAST_LINK"
 _LENGTH = struct.Struct("Q")
 
-Topic = Literal["joining", "joined", "returned", "raised", "exiting", "progress", "log", "asking"]
+Topic = Literal[
+    "joining", "joined", "alone", "returned", "raised", "exiting", "progress", "log", "asking"
+]
 
 
 class Answer(NamedTuple):

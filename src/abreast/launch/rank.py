@@ -11,9 +11,10 @@ import runpy
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from types import ModuleType
 
-from abreast.launch import link
+from abreast.launch import link, solitude
 from abreast.launch.garbage import put_off_full_collections
 from abreast.launch.prompts import forward_input
 from abreast.launch.report import pass_to_hook
@@ -31,13 +32,10 @@ def main(arguments: Sequence[str]) -> int:
     try:
         if kind == "call":
             _call(int(target))
-        elif kind == "module":
-            sys.argv = [target, *rest]
-            sys.path.insert(0, os.getcwd())
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             sys.argv = [target, *rest]
-            _run_script(target)
+            with nullcontext() if os.environ["WORLD_SIZE"] == "1" else solitude.watching():
+                (_run_module if kind == "module" else _run_script)(target)
     except SystemExit as leaving:
         sys.last_value = leaving  # So that exit handlers can tell how the script ended.
         # Now, since the other ranks may notice and fail long before this interpreter is down.
@@ -52,6 +50,11 @@ def main(arguments: Sequence[str]) -> int:
         pass_to_hook(sys.excepthook, error)
         return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0
+
+
+def _run_module(name: str) -> None:
+    sys.path.insert(0, os.getcwd())
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
 def _run_script(path: str) -> None:

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from abreast.launch import link
+from abreast.launch import link, solitude
 from abreast.launch.console import Console
 from abreast.launch.output import Relay
 from abreast.launch.processes import (
@@ -28,6 +28,7 @@ from abreast.launch.processes import (
     spawn,
 )
 from abreast.launch.report import Story, compose, first_cause, story_of_exit
+from abreast.runtime.log import in_our_name
 
 PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -90,6 +91,8 @@ class Supervisor:
         self._stories: dict[int, Story] = {}
         self._stopped_by: int | None = None
         self._sent: set[int] = set()
+        self._alone: dict[bool, set[int]] = {False: set(), True: set()}
+        """The ranks that were in no group after a while, and at their end."""
         self._due: dict[int, float] = {}
 
     def run(self) -> Outcome:
@@ -231,6 +234,11 @@ class Supervisor:
                 rank.result = content
             elif topic == "progress" and self._console.bar is not None:
                 self._console.bar.show(*content)
+            elif topic == "alone":
+                self._alone[content].add(number)
+                if not content and self._are_all_alone(at_end=False):
+                    notice = in_our_name(solitude.describe(self._size, has_ended=False))
+                    Relay(sys.stderr, rank.log, self._console).feed(f"{notice}\n".encode())
             elif topic == "log":
                 rank.write_log(f"{content}\n")
             elif topic == "asking":
@@ -245,6 +253,10 @@ class Supervisor:
                 rank.announced = content[0]
                 if rank.announced != link.PREEMPTED and not self._is_ending():
                     self._fail(number, story_of_exit(*content))
+
+    def _are_all_alone(self, *, at_end: bool) -> bool:
+        has_joiner = any(rank.joining for rank in self.ranks)
+        return len(self._alone[at_end]) == self._size and not has_joiner
 
     def _is_ending(self) -> bool:
         """What a rank says as we end it, such as that its workers died, is no cause."""
@@ -288,4 +300,6 @@ class Supervisor:
             return Outcome(128 + self._stopped_by, f"stopped by {name}.", stopped=True)
         if culprit is not None:
             return Outcome(1, compose(self._stories), culprit)
+        if self._are_all_alone(at_end=True):
+            return Outcome(0, solitude.describe(self._size, has_ended=True))
         return Outcome(0)

@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from abreast.cluster.placement import Placement
 from abreast.comm.rendezvous.sockets import allow_sockets, is_listening, listen_for_store
-from abreast.comm.watchdog import TICK
-from abreast.comm.watchdog.thread import give_up, report_after
+from abreast.comm.watchdog import TICK, report_after
+from abreast.comm.watchdog.thread import give_up
 from abreast.errors import ConfigError, RankFailed, Stalled, call_site, name_ranks
 from abreast.launch import link
 from abreast.runtime.log import say

@@ -13,6 +13,7 @@ from typing import Any
 from abreast.comm.watchdog import TICK
 from abreast.comm.watchdog.diagnosis import Sighting, describe
 from abreast.comm.watchdog.messages import JsonSocket
+from abreast.comm.watchdog.standstill import Reporter
 from abreast.launch.report import Story, compose
 
 DIAGNOSIS_SECONDS = 1.0
@@ -42,6 +43,8 @@ class Hub:
         self._ranks: dict[JsonSocket, int] = {}
         self._progress: dict[int, int] = {}
         self._gone: dict[int, Sighting] = {}
+        self._stuck: dict[int, Sighting] = {}
+        self._reporter = Reporter()
         self._verdict: dict[str, Any] | None = None
         self._askers: list[JsonSocket] = []
         self._sightings: dict[int, Sighting] = {}
@@ -130,6 +133,15 @@ class Hub:
     def _on_gone(self, peer: JsonSocket, rank: int, message: str, after: int) -> None:
         self._gone.setdefault(rank, Sighting("silent", "has ended"))
         self._decide(message, after, rank)
+        self._on_stuck(peer, rank, None)
+
+    def _on_stuck(self, peer: JsonSocket, rank: int, sighting: list[str] | None) -> None:
+        if sighting is None:
+            self._stuck.pop(rank, None)
+        else:
+            self._stuck[rank] = Sighting(*sighting)
+        if self._stuck and len(self._stuck) + len(self._gone) == self._size:
+            self._reporter.tell(self._stuck)
 
     def _on_stalled(self, peer: JsonSocket, rank: int, message: str) -> None:
         self._decide(message, 0, None)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import NoReturn
 
-from abreast.comm.watchdog import TICK
+from abreast.comm.watchdog import TICK, report_after
 from abreast.comm.watchdog.diagnosis import (
     Sighting,
     describe,
@@ -26,23 +26,18 @@ from abreast.comm.watchdog.diagnosis import (
 from abreast.comm.watchdog.heartbeat import Heartbeat, Verdict
 from abreast.comm.watchdog.hub import DIAGNOSIS_SECONDS, Hub, died
 from abreast.comm.watchdog.messages import JsonSocket
+from abreast.comm.watchdog.standstill import Reporter, Standstill
 from abreast.errors import AbreastError, RankFailed
 from abreast.launch import link
 from abreast.launch.report import compose, pass_to_hook, story_of_exception
 from abreast.runtime.log import say
 
-_REPORT_AFTER = 30.0
 _SECONDS_FOR_THE_HUB = 1.0
 _SECONDS_TO_GET_OUT = 1.0
 _STALLED_ADVICE = (
     "If that is slow work and no fault, raise `init(timeout=...)` or ABREAST_TIMEOUT.\n"
     "Work for rank 0 alone has no limit in `world.on_main(fn)`."
 )
-
-
-def report_after(timeout: float) -> float:
-    """Return the seconds of standstill after which the user hears of it."""
-    return min(_REPORT_AFTER, timeout / 2)
 
 
 def give_up(error: AbreastError) -> NoReturn:
@@ -84,6 +79,7 @@ class Watchdog:
         self._socket.send("hello", rank=rank, password=password)
 
         self._progress_of_all = self._ticks_in_debugger = 0
+        self._standstill, self._reporter = Standstill(heartbeat), Reporter()
         self._last_seen = (0, 0)
         self._still = self._trapped = self._unheard = 0.0
         self._asked_at: float | None = None
@@ -154,9 +150,19 @@ class Watchdog:
                 seconds, last = min(now - last, 2 * TICK), now
                 if selector.get_map():
                     self._tick(seconds)
+                self._tell_if_stuck(seconds, has_hub=bool(selector.get_map()))
                 self._end_if_trapped(seconds)
                 if self._torchrun not in (None, os.getppid()):
                     give_up(RankFailed(f"torchrun has gone, so rank {self._rank} ends too."))
+
+    def _tell_if_stuck(self, seconds: float, has_hub: bool) -> None:
+        if self._is_gone or not self._standstill.tick(seconds, self.timeout):
+            return
+        sighting = self._standstill.sighting
+        if has_hub:
+            self._socket.send("stuck", sighting=sighting)
+        elif sighting is not None:
+            self._reporter.tell({self._rank: sighting})
 
     def _end_if_trapped(self, seconds: float) -> None:
         verdict, number = self._heartbeat.verdict, self._heartbeat.blocked_in
