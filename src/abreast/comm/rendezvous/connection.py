@@ -28,6 +28,7 @@ from abreast.comm.rendezvous.wiring import Wiring
 from abreast.comm.scope import Scope
 from abreast.comm.watchdog.diagnosis import Sighting, StackTap, see_from_outside
 from abreast.comm.watchdog.heartbeat import Heartbeat
+from abreast.comm.watchdog.standstill import watch_alone
 from abreast.comm.watchdog.thread import Watchdog
 from abreast.errors import RankFailed, warn
 from abreast.launch import link
@@ -37,7 +38,7 @@ _INIT = Call("abreast.init()")
 
 
 class Connection:
-    """This process among the others. A world of one opens no socket and starts no thread."""
+    """This process among the others. A world of one opens no socket."""
 
     def __init__(
         self,
@@ -77,7 +78,7 @@ class Connection:
         # One from the environment is better: one sent through the store is only as safe as that.
         secret = given or rendezvous.first(secrets.token_hex(32)).encode()
         host, heartbeat = self._find_network(rendezvous, placement), Heartbeat()
-        self.watchdog = self._watch(rendezvous, host, heartbeat, secret, timeout)
+        self.watchdog = self._start_watchdog(rendezvous, host, heartbeat, secret, timeout)
         rendezvous.keep_waiting = heartbeat.keep_waiting
         self._default_group = DefaultGroup(heartbeat)
         self._pid = os.getpid()
@@ -98,6 +99,13 @@ class Connection:
             host_backend, heartbeat=heartbeat, secret=secret, stream=stream, accelerator=accelerator
         )
         self.scope = Scope(group, device)
+
+    def watch(self, timeout: float, *, is_given: bool) -> None:
+        """Watch over a World from here on. Only a timeout that `init` was given replaces ours."""
+        if self.watchdog is None:
+            watch_alone(self.scope.heartbeat, timeout)
+        elif is_given:
+            self.watchdog.timeout = timeout
 
     def _place(self, placement: Placement, device: torch.device | None) -> torch.device:
         """Take this rank's place on its host: a number, a device and cores."""
@@ -130,7 +138,7 @@ class Connection:
             os.environ["GLOO_SOCKET_IFNAME"] = interface
         return host
 
-    def _watch(
+    def _start_watchdog(
         self, rendezvous: Rendezvous, host: str, heartbeat: Heartbeat, secret: bytes, timeout: float
     ) -> Watchdog:
         listener = listen_for(host, 0) if self.rank == 0 else None
