@@ -74,6 +74,30 @@ def test_batch_norm_and_its_buffers_are_found():
     assert private.own_buffers(layer)["running_mean"] is None
 
 
+def test_modes_are_listed_and_replaced():
+    with (
+        torch.overrides.BaseTorchFunctionMode() as outer,
+        torch.overrides.BaseTorchFunctionMode() as inner,
+    ):
+        assert private.modes() == [outer, inner]
+        private.set_modes([inner])
+        assert private.modes() == [inner]
+        private.set_modes([outer, inner])
+    assert private.modes() == []
+
+
+def test_transforms_and_buffers_outside_the_state_dict_are_told():
+    seen = [private.in_transform()]
+    torch.func.grad(lambda x: seen.append(private.in_transform()) or x)(torch.ones(()))
+    with torch.autograd.forward_ad.dual_level():
+        assert [*seen, private.in_transform()] == [False, True, True]
+    layer = torch.nn.BatchNorm1d(1)
+    layer.register_buffer("cache", None, persistent=False)
+    assert private.is_persistent(layer, "running_mean") and not private.is_persistent(
+        layer, "cache"
+    )
+
+
 def test_a_name_that_torch_lacks_gives_the_same_result_or_a_clear_error(monkeypatch):
     for name in ("_foreach_copy_", "_foreach_add_", "_foreach_norm"):
         monkeypatch.delattr(torch, name)

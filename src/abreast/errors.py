@@ -118,13 +118,13 @@ def is_users(filename: str) -> bool:
     return not is_machinery(filename) and f"-packages{os.sep}" not in filename
 
 
-def _user_frame(frame: FrameType) -> FrameType:
+def _user_frame(frame: FrameType, stops_at_a_library: bool = False) -> FrameType:
     """Find the user's innermost frame; failing that, the nearest library's."""
     nearest = None
     current: FrameType | None = frame
     while current is not None:
         filename = current.f_code.co_filename
-        if is_users(filename):
+        if is_users(filename) or (stops_at_a_library and not is_machinery(filename)):
             return current
         if nearest is None and not is_machinery(filename):
             nearest = current
@@ -146,9 +146,12 @@ def _origin() -> FrameType:
     return _user_frame(waiting)
 
 
-def call_site(frame: FrameType | None = None) -> str:
-    """Return the line of the user's code that led to `frame` or to here, as `train.py:41`."""
-    found = _user_frame(frame) if frame else _origin()
+def call_site(frame: FrameType | None = None, *, nearest: bool = False) -> str:
+    """Return the line of the user's code that led to `frame` or to here, as `train.py:41`.
+
+    With `nearest`, it may be the line of a library other than torch.
+    """
+    found = _user_frame(frame or sys._getframe(1), nearest) if frame or nearest else _origin()
     return f"{os.path.basename(found.f_code.co_filename)}:{found.f_lineno}"
 
 

@@ -26,6 +26,7 @@ from abreast.data.mapping import Mapper
 from abreast.data.meter import Meter
 from abreast.data.seeding import Seeds
 from abreast.events import Events
+from abreast.model.combining import Rules
 from abreast.model.replicas import Replicas
 from abreast.optim.optimizer import Sharding
 from abreast.runtime.threads import Threads
@@ -279,6 +280,7 @@ class World:
         *,
         sync_batch_norm: bool = True,
         reduce_dtype: torch.dtype | None = None,
+        buffers: Rules = None,
     ) -> _Value:
         """Move a module or a parameter to `device`, copy rank 0's values, and return it unwrapped.
 
@@ -289,8 +291,10 @@ class World:
             sync_batch_norm: If False, BatchNorm normalises each piece by itself.
             reduce_dtype: Round gradients to this dtype for their way between hosts or GPUs.
                 `torch.bfloat16` halves the traffic.
+            buffers: How to combine a buffer that the ranks change differently in the loop:
+                "first", "mean", "min", "max" or "local", or a dict of those by the buffer's name.
         """
-        self._replicas.add(model, sync_batch_norm, reduce_dtype)
+        self._replicas.add(model, sync_batch_norm, reduce_dtype, buffers)
         if not isinstance(model, torch.amp.GradScaler):
             self._events.replicated.emit(model)
         return model
@@ -317,6 +321,13 @@ class World:
     def no_sync(self) -> AbstractContextManager[None]:
         """Outside the loop, defer the averaging of gradients to the next backward pass."""
         return self._stepper.no_sync()
+
+    def raise_together(self) -> AbstractContextManager[None]:
+        """Raise any rank's exception in the block on every rank, and abort the step under way.
+
+        Put it around the loop, and catch the exception outside, to skip a batch on all ranks.
+        """
+        return self._stepper.raise_together()
 
     def shard_optimizer(
         self, optimizer: _Optimizer, *, by: Literal["element", "parameter"] | None = None

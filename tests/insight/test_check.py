@@ -161,7 +161,8 @@ WRONG = {
     "their order depend": {"loader": "world.loader(dataset, 20, shuffle=True, seed=world.size)"},
     "changed before the step": {"late": "for p in model.parameters(): p.grad /= world.size"},
     "the buffer is updated": {
-        "before": "model.register_buffer('mean', torch.zeros(8)); world.replicate(model)",
+        "before": "model.register_buffer('mean', torch.zeros(8)); "
+        "world.replicate(model, buffers='first')",
         "backward": "model.mean += x.mean(0); F.cross_entropy(model(x), y).backward()",
     },
     "the number of steps depends": {"after": "if train.step == 4 // world.size: sys.exit()"},

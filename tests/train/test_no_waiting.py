@@ -81,7 +81,7 @@ def test_late_checksums_catch_drift():
         model.weight.data += world.rank
 
     error = failure(as_if_on_gpus, train, torch.zeros(240, 2), None, meddle, n=2)
-    assert "weight differs between ranks at step 49" in str(error)
+    assert "weight differs between ranks at step 1 " in str(error)
 
 
 @pytest.mark.parametrize(("look_ahead", "reads"), [(False, [1, 2, 3]), (True, [2, 3, 3])])

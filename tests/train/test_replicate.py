@@ -1,7 +1,6 @@
 import copy
 import gc
 import pickle
-import warnings
 import weakref
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 import abreast
-from harness import both_transports, failure, launch
+from harness import both_transports, launch
 
 
 def test_the_model_stays_plain_and_its_copies_are_not_replicated():
@@ -70,30 +69,21 @@ class Remembers(nn.Module):
         self.seen = x.clone()
 
 
-def remember(micro, bitwise=False):
-    world = abreast.init(bitwise=bitwise)
-    model = world.replicate(Remembers())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for batch in world.loader(torch.arange(1.0, 6), 4, micro_batch_size=micro):
-            for x in batch:
-                model(x)
-            world.last = model.last.item(), model.seen.tolist()
-            assert world.gather(world.last) == [world.last] * world.size
-    return world.last, [str(warning.message) for warning in caught]
+def remember(micro):
+    world = abreast.init()
+    model = world.replicate(Remembers(), buffers="first")
+    for batch in world.loader(torch.arange(1.0, 6), 4, micro_batch_size=micro):
+        for x in batch:
+            model(x)
+        world.last = model.last.item(), model.seen.tolist()
+        assert world.gather(world.last) == [world.last] * world.size
+    return world.last
 
 
 @both_transports
-def test_other_buffers_are_copied_from_the_first_piece(transport):
-    assert launch(remember, None, n=3, transport=transport) == [((5, [5]), [])] * 3
-
-
-@pytest.mark.parametrize("n", [1, 2])
-def test_with_micro_batches_that_warns_once_or_is_refused(n):
-    (message,) = [text for _, texts in launch(remember, 2, n=n) for text in texts]
-    assert "the buffer last changes in the loop" in message
-    error = failure(remember, 2, True, n=n)
-    assert isinstance(error, abreast.ConfigError) and "cannot be bitwise" in str(error)
+@pytest.mark.parametrize("micro", [None, 2])
+def test_on_request_buffers_are_copied_from_the_first_piece(transport, micro):
+    assert launch(remember, micro, n=3, transport=transport) == [(5, [5])] * 3
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -101,7 +91,7 @@ def test_buffers_can_still_be_resized_as_quantization_observers_do(first):
     def main():
         world, model = abreast.init(), nn.Module()
         model.register_buffer("seen", torch.zeros(first))
-        world.replicate(model)
+        world.replicate(model, buffers="first")
         for batch in world.loader(torch.arange(1.0, 6), 2):
             for x in batch:
                 model.seen.resize_(len(model.seen) + 1)[-1] = x[0]
@@ -117,7 +107,9 @@ def test_a_scripted_model_gets_the_whole_gradient_and_the_first_pieces_buffers()
     def main():
         world = abreast.init()
         world.replicate(torch.jit.script(nn.BatchNorm1d(2).eval()))
-        model = world.replicate(torch.jit.script(nn.BatchNorm1d(2)), sync_batch_norm=False)
+        model = world.replicate(
+            torch.jit.script(nn.BatchNorm1d(2)), sync_batch_norm=False, buffers="first"
+        )
         for batch in world.loader(data, 6):
             for x in batch:
                 (model(x) * x).mean().backward()

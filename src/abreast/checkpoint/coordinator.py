@@ -68,7 +68,13 @@ class Coordinator:
 
     @cached_property
     def shared(self) -> Shared:
-        return Shared(self.scope, self._seed, Unapplied(self.scope), self._saving)
+        return Shared(
+            self.scope,
+            self._seed,
+            Unapplied(self.scope),
+            self._saving,
+            self._stepper.compare_replicas,
+        )
 
     # What training calls.
 

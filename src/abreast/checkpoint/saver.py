@@ -54,6 +54,7 @@ class Shared(NamedTuple):
     unapplied: Unapplied
     saving: Callable[[], AbstractContextManager[None]]
     """Announces a pause for a checkpoint, and lets nothing cut it short."""
+    compare_replicas: Callable[[str], None]
 
 
 class _Held(NamedTuple):
@@ -228,6 +229,7 @@ class Saver:
         scope, things, leader = self._scope, self._things(), self.schedule.leader()
         ranks, step = scope.size, self._step()
         with self._shared.saving():
+            self._shared.compare_replicas("the checkpoint")
             # On every rank, since taking a state may be a collective.
             states = {
                 key: thing.state_beside(leader)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import cmath
 import io
 import pickle
+import zlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,8 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
+
+_HASHED_BYTES = 2**20
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -73,6 +76,20 @@ def is_finite(tensor: Tensor) -> bool:
     """A sum is the cheapest way to look at every element. It may overflow, so then look again."""
     numbers = tensor.coalesce().values() if tensor.is_sparse else tensor
     return cmath.isfinite(numbers.sum().item()) or bool(numbers.isfinite().all())
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Return a whole number, on the tensor's device, that changes if one of its bits does."""
+    if not is_plain(tensor):
+        return torch.tensor(0, device="cpu")
+    if tensor.is_cpu and tensor.nbytes <= _HASHED_BYTES:
+        return torch.tensor(zlib.crc32(raw(tensor)), device="cpu")
+    # Weaker, since it is blind to order, but exact, quick, and it needs no copy to the host.
+    data = as_bytes(tensor)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    whole = len(data) // 8 * 8
+    return data[:whole].view(torch.int64).sum() + data[whole:].sum()
 
 
 class _ByName(pickle.Pickler):

@@ -13,7 +13,7 @@ from abreast.comm import differentiable, objects, rows
 from abreast.comm.codec import flat
 from abreast.comm.fingerprint import Call
 from abreast.comm.group import Group
-from abreast.comm.reductions import sum_tensors
+from abreast.comm.reductions import refuse_transform, sum_tensors
 from abreast.comm.scope import Scope
 from abreast.errors import OutOfStep, call_site, rank_table
 
@@ -28,6 +28,7 @@ class _Blank(NamedTuple):
 def concat(scope: Scope, value: Any, dim: int = 0, pad: float | None = None) -> Any:
     name = "world.concat(x)"
     group = scope.enter(name, spans_pass=True)
+    refuse_transform(group, name)
     items, structure = rows.split(value, name, dim)
     paths = structure.paths("x")
     facts = ("dim", str(dim)), ("pad", str(pad)), *((path, "present") for path in paths)

@@ -10,12 +10,15 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from abreast.comm.scope import Scope
-from abreast.runtime.torch_private import will_accumulate
+from abreast.runtime.torch_private import in_transform, will_accumulate
 
 Share = Callable[[Tensor], Tensor | None]
 """Takes the gradient of a result, summed over ranks, to the gradient of this rank's input."""
 
 SumOverRanks = Callable[[Scope, list[Tensor], str], list[Tensor]]
+
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+"""One that is made outside any transform."""
 
 
 def attach(
@@ -68,6 +71,41 @@ class _Collective(torch.autograd.Function):
             totals = [total / scale for total in totals]
         wanted = zip(ctx.needs_input_grad[2:], ctx.shares, totals, strict=True)
         return None, None, *(share(total) if needed else None for needed, share, total in wanted)
+
+
+class _TransformableSum(torch.autograd.Function):
+    """A sum over ranks is linear, so each of its derivatives is that sum again."""
+
+    @staticmethod
+    def forward(
+        anchor: Tensor, x: Tensor, add_up: Callable[[Tensor], Tensor], scope: Scope
+    ) -> Tensor:
+        return add_up(x.detach())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.rest = inputs[2:]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        is_weighted = not in_transform() and ctx.next_functions[0][0] is not None
+        scale = scale_at(ctx.rest[1], ctx) if is_weighted else 1.0
+        return None, transformable_sum(gradient * scale, *ctx.rest) / scale, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, anchor: Any, tangent: Tensor, *rest: Any) -> Tensor:
+        return transformable_sum(tangent, *ctx.rest)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, anchor: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+        return transformable_sum(x, *rest), dims[1]
+
+
+def transformable_sum(x: Tensor, add_up: Callable[[Tensor], Tensor], scope: Scope) -> Tensor:
+    """Return `add_up(x)`, the sum over ranks, in a form that `torch.func` can go through."""
+    scope.shares_backward = True
+    first = _ANCHOR if x.requires_grad else _ANCHOR.detach()
+    return _TransformableSum.apply(first, x, add_up, scope)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def upstream(root: Node) -> list[Node]:

@@ -10,7 +10,7 @@ import hashlib
 import struct
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from abreast.errors import OutOfStep, rank_table
 
@@ -49,6 +49,8 @@ class Account(NamedTuple):
     site: str
     batches: int
     forward_pass: int
+    failure: Any = None
+    """The exception that keeps this rank from its call, if any."""
 
 
 class Disagreement(Exception):

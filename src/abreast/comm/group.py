@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ from abreast.comm.backends import (
 from abreast.comm.backends.distributed import Accelerator, LinkBroke
 from abreast.comm.backends.shared import SharedMemory
 from abreast.comm.backends.stream import Stream
+from abreast.comm.failure import Failure, on_all_ranks
 from abreast.comm.fingerprint import CALLER, ONLOOKER, Account, Call, Disagreement
 from abreast.comm.gathered import Gathered
 from abreast.comm.signature import Signer
@@ -42,6 +44,11 @@ _Result = TypeVar("_Result")
 _Value = TypeVar("_Value")
 
 _FIRST = range(1)
+_FAILED = Call("an exception")
+
+
+class _Told(Exception):
+    """The other ranks have learnt of this rank's exception."""
 
 
 class Group:
@@ -71,6 +78,7 @@ class Group:
         self.bucket_bytes = (accelerator or backend or Backend).bucket_bytes
         self._host: Any = backend
         self._tag = 0
+        self._failure: Failure | None = None
         self._dumps_constant = lru_cache(maxsize=8)(self.signer.dumps)
 
     def subgroup(self, ranks: Sequence[int], tag: int) -> Group:
@@ -139,6 +147,16 @@ class Group:
         each = (message.payload for message in messages for _ in range(message.senders))
         by_rank = dict(zip(self._host.order, each, strict=True))
         return [by_rank[rank] for rank in self.ranks], any_flag(messages)
+
+    def fail_together(self, error: Exception) -> NoReturn:
+        """Raise `error`, and make the other ranks raise it from whichever round is their next."""
+        self._failure, before = Failure.of(error), self.heartbeat.disagreements
+        try:
+            with suppress(_Told):
+                self.barrier(_FAILED)  # It fits no other call. If it returns, all have failed.
+        finally:
+            self._failure, self.heartbeat.disagreements = None, before + 1
+        raise on_all_ranks(error)
 
     # Collectives on contiguous tensors
 
@@ -318,10 +336,7 @@ class Group:
                     result = operation(own, *rest)
             except Disagreement:
                 assert call is not None
-                accounts = self._compare(Account(call, call_site(), heartbeat.batches, self._tag))
-                heartbeat.finished = number
-                heartbeat.refusals += 1
-                raise fingerprint.explain(number, accounts) from None
+                self._disagree(number, call)
         except LinkBroke as error:
             raise heartbeat.explain(error) from None
         heartbeat.finished = number
@@ -329,10 +344,21 @@ class Group:
             heartbeat.round_ended.emit(number)
         return result
 
-    def _compare(self, own: Account) -> dict[int, Account]:
+    def _disagree(self, number: int, call: Call) -> NoReturn:
+        """Find out what each rank was doing, and raise."""
+        heartbeat = self.heartbeat
+        own = Account(call, call_site(), heartbeat.batches, self._tag, self._failure)
         payload = self.signer.dumps(own)
         messages = self._host.agree(fingerprint.neutral(self._host.size), payload, 0.0)
-        return self._read(messages, payload, own).by_rank()
+        accounts = self._read(messages, payload, own).by_rank()
+        heartbeat.finished = number
+        heartbeat.disagreements += 1
+        if self._failure is not None:
+            raise _Told
+        for rank, account in accounts.items():
+            if account.failure is not None:
+                account.failure.raise_from(rank, f"while the others went on to {call.name}")
+        raise on_all_ranks(fingerprint.explain(number, accounts)) from None
 
 
 class _Subgroup(Group):

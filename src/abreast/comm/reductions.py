@@ -15,9 +15,11 @@ from abreast.comm import differentiable, leaves, objects
 from abreast.comm.backends import Op
 from abreast.comm.codec import flat
 from abreast.comm.fingerprint import Call
+from abreast.comm.group import Group
 from abreast.comm.scope import Scope
 from abreast.errors import ConfigError, call_site
 from abreast.nested import flatten
+from abreast.runtime.torch_private import in_transform
 
 Reduction = Op | Literal["mean"]
 
@@ -28,10 +30,19 @@ _STRIDED = torch.strided
 _SIGN_BIT = -(2**63)
 
 
-def reduce(scope: Scope, value: Any, op: Op, out: Tensor | None = None, name: str = "") -> Any:
+def reduce(
+    scope: Scope,
+    value: Any,
+    op: Op,
+    out: Tensor | None = None,
+    name: str = "",
+    is_outer: bool = True,
+) -> Any:
     """`name` is for a caller that wants errors to speak of it, rather than of `world.sum`."""
     name = name or _NAMES[op]
     group = scope.enter(name, spans_pass=True)
+    if is_outer and in_transform() and group.size > 1:
+        return _sum_in_transform(scope, value, op, name)
     is_simple = (
         type(value) is Tensor
         and (dtype := value.dtype) in _NATIVE
@@ -55,10 +66,31 @@ def reduce(scope: Scope, value: Any, op: Op, out: Tensor | None = None, name: st
 
 def mean(scope: Scope, value: Any, count: float | Tensor | None = None) -> Any:
     name = _NAMES["mean"]
-    scope.enter(name, spans_pass=True)
+    refuse_transform(scope.enter(name, spans_pass=True), name)
     piece = scope.piece
     weight = (piece.size if piece else 1) if count is None else as_count(count)
     return _reduce_nested(scope, value, "mean", name, weight)
+
+
+def refuse_transform(group: Group, name: str) -> None:
+    if group.size > 1 and in_transform():
+        raise ConfigError(
+            f"{name} at {call_site()} is under `torch.func` or forward-mode AD, which can go "
+            "through `world.sum` alone. Write it with that, or use `torch.autograd.grad`."
+        )
+
+
+def _sum_in_transform(scope: Scope, value: Any, op: Op, name: str) -> Any:
+    if op != "sum":
+        refuse_transform(scope.group, name)
+    add_up = partial(reduce, scope, op=op, name=name, is_outer=False)
+
+    def each(leaf: Any) -> Any:
+        is_tensor = isinstance(leaf, Tensor)
+        return differentiable.transformable_sum(leaf, add_up, scope) if is_tensor else add_up(leaf)
+
+    items, structure = flatten(value, sort_keys=True)
+    return structure.rebuild(map(each, items))
 
 
 def sum_tensors(scope: Scope, tensors: list[Tensor], name: str) -> list[Tensor]:

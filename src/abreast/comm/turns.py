@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from abreast.comm import codec, objects
+from abreast.comm.failure import Failure, on_all_ranks
 from abreast.comm.fingerprint import Call
 from abreast.comm.scope import Scope
 from abreast.errors import RankFailed, name_ranks
@@ -15,23 +15,6 @@ from abreast.runtime import randomness
 
 _ON_MAIN = Call("world.on_main(fn)")
 _MAIN_FIRST = Call("world.main_first()")
-
-
-class _Failure(NamedTuple):
-    pickled: bytes | None
-    summary: str
-    trace: str
-
-
-def _failure(error: Exception) -> _Failure:
-    pickled: bytes | None
-    try:
-        pickled = codec.encode(error)
-        codec.decode(pickled)  # An exception with its own __init__ may pickle and not load.
-    except Exception:
-        pickled = None
-    trace = "".join(traceback.format_exception(error)).rstrip()
-    return _Failure(pickled, f"{type(error).__name__}: {error}", trace)
 
 
 def _after_waiting(scope: Scope, call: Call, report: Any) -> list[Any]:
@@ -60,7 +43,8 @@ def run_on_main(scope: Scope, call: Call, function: Callable[[], Any]) -> Any:
             with scope.by_itself(on_main=not scope.alone):
                 result = function()
         except Exception as error:
-            announce(_failure(error))
+            announce(Failure.of(error))
+            on_all_ranks(error)
             raise
         announce(result)
         return result
@@ -68,12 +52,9 @@ def run_on_main(scope: Scope, call: Call, function: Callable[[], Any]) -> Any:
     if (state := _after_waiting(scope, call, None)[0]) is not None:
         randomness.import_state(state, scope.device)
     result = objects.broadcast(group, call, None)
-    if not isinstance(result, _Failure):
+    if not isinstance(result, Failure):
         return result
-    origin = RankFailed(f"rank 0 raised {result.summary}, in {call.name}:\n{result.trace}", 0)
-    if result.pickled is None:
-        raise origin
-    raise codec.decode(result.pickled) from origin
+    result.raise_from(0, f"in {call.name}")
 
 
 def on_main(scope: Scope, function: Callable[[], Any]) -> Any:
@@ -90,7 +71,7 @@ def main_first(scope: Scope) -> Iterator[None]:
         with randomness.Snapshot(scope.device):
             yield
     except Exception as error:
-        _after_waiting(scope, _MAIN_FIRST, _failure(error).summary)
+        _after_waiting(scope, _MAIN_FIRST, Failure.of(error).summary)
         raise
     finally:
         scope.taking_turns = False

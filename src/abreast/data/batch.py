@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from functools import partial, reduce
 from typing import Any, NoReturn
 
@@ -78,9 +78,10 @@ class Batch:
         return values[0][1].rebuild(reduce(operator.add, map(_countable, c)) for c in columns)
 
     def __iter__(self) -> Iterator[Any]:
-        if is_unpacking(sys._getframe(1)):
+        caller = sys._getframe(1)
+        if is_unpacking(caller):
             raise ConfigError(f"the batch at {call_site()} cannot be unpacked. {_NEEDS_THE_LOOP}")
-        return self._run()
+        return self._run((caller.f_code.co_filename, caller.f_code.co_firstlineno, caller.f_lasti))
 
     def __getitem__(self, key: object) -> NoReturn:
         raise ConfigError(f"the batch at {call_site()} cannot be indexed. {_NEEDS_THE_LOOP}")
@@ -91,14 +92,14 @@ class Batch:
     def __repr__(self) -> str:
         return f"<Batch of {self.size} samples, {len(self._loop.pieces)} pieces on this rank>"
 
-    def _run(self) -> Generator[Any, None, None]:
+    def _run(self, line: Hashable) -> Generator[Any, None, None]:
         loop, device, events, repeat = (
             self._loop,
             self._scope.device,
             self._stepper.events,
             self._loops,
         )
-        step, common, is_through = self._stepper.begin(loop), Snapshot(device), False
+        step, common, is_through = self._stepper.begin(loop, line), Snapshot(device), False
         try:
             if events.loop_began:
                 events.loop_began.emit(loop)

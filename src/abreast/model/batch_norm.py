@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ from torch.overrides import TorchFunctionMode
 
 from abreast.comm.gathered import Gathered
 from abreast.comm.scope import Scope
+from abreast.errors import call_site
 from abreast.model import normalise, running
+from abreast.model.hooks import Hook
 from abreast.pieces import Loop
 from abreast.runtime.torch_private import BatchNorm
 from abreast.runtime.uncompiled import uncompiled
@@ -34,24 +37,6 @@ class Statistics(NamedTuple):
     """The layers that its micro-batches went through, in order."""
     offered: tuple[int, ...]
     """The layers whose running statistics it has, and other ranks lack or have others of."""
-
-
-def no_hook() -> Callable[..., None]:
-    """Return a hook that does nothing, and whose pickle names only the standard library."""
-    return nullcontext().__exit__
-
-
-class _Hook:
-    """A copy of it does nothing, so a deep copy or a pickle of the model is a plain model."""
-
-    def __init__(self, action: Callable[[Any], None]) -> None:
-        self._action = uncompiled(action)
-
-    def __call__(self, module: nn.Module, *_: Any) -> None:
-        self._action(module)
-
-    def __reduce__(self) -> Any:
-        return getattr, (nullcontext(), "__exit__")
 
 
 class _Interception(TorchFunctionMode):
@@ -70,6 +55,17 @@ class _Layer:
     number: int
     name: str
     is_synchronised: bool
+
+
+class _InCopies(Hook):
+    """A deep copy of a layer is plain, so it must not run where the ranks have different rows."""
+
+    def __init__(self, norms: BatchNorms, momentum: float | None) -> None:
+        super().__init__(partial(norms.refuse_copy, momentum), self)
+
+    def __call__(self, module: nn.Module, *_: Any) -> None:
+        if module.training:
+            super().__call__(module)
 
 
 class BatchNorms:
@@ -91,8 +87,10 @@ class BatchNorms:
                     self._layers[module] = _Layer(self._added, name, synchronised)
                     self._modules[self._added] = module
                     self._added += 1
-                    module.register_forward_pre_hook(_Hook(self._enter))
-                    module.register_forward_hook(_Hook(self._leave), always_call=True)
+                    module.register_forward_pre_hook(
+                        Hook(self._enter, _InCopies(self, module.momentum))
+                    )
+                    module.register_forward_hook(Hook(self._leave), always_call=True)
                 self._layers[module].is_synchronised = synchronised
 
     def statistics(self) -> Iterator[tuple[int, str, Tensor]]:
@@ -100,6 +98,30 @@ class BatchNorms:
         for module, layer in list(self._layers.items()):
             if layer.is_synchronised and module.running_mean is not None:
                 yield layer.number, f"{layer.name}.running_mean".lstrip("."), module.running_mean
+
+    def is_running(self) -> bool:
+        """Say whether the forward pass of a replicated layer is under way."""
+        return bool(self._active)
+
+    def unsynchronised(self) -> str:
+        return (
+            f"the BatchNorm at {call_site()} is in training mode and is not synchronised, so its "
+            "statistics would be those of one rank's samples. Replicate every model that runs in "
+            "training mode, copies too, and call its layers as `layer(x)`, not `layer.forward(x)`:"
+            "\n\n    teacher = world.replicate(copy.deepcopy(model))\n\n"
+            "If that is meant, pass `sync_batch_norm=False` there. If its statistics should stay "
+            "as they are, call `teacher.eval()`. For rank 0 alone, there is `world.on_main`."
+        )
+
+    def refuse_copy(self, momentum: float | None, module: Any) -> None:
+        scope = self._scope
+        if scope.size == 1 or scope.taking_turns or module in self._layers:
+            return
+        # `update_bn` and its like take the momentum away, to compute the statistics anew.
+        is_recomputed = module.momentum is None and momentum is not None
+        is_split = scope.loop is not None and (scope.group.size > 1 or module.track_running_stats)
+        if is_split or is_recomputed:
+            raise scope.refuse(self.unsynchronised())
 
     def _enter(self, module: Any) -> None:
         scope, layer = self._scope, self._layers.get(module)

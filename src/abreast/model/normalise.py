@@ -11,7 +11,7 @@ from torch import Tensor
 from abreast.comm import differentiable
 from abreast.comm.reductions import reduce, sum_in_place
 from abreast.comm.scope import Scope
-from abreast.runtime.torch_private import channel_moments, channel_sums
+from abreast.runtime.torch_private import channel_moments, channel_sums, in_transform
 
 _FORWARD, _BACKWARD = "BatchNorm's forward pass", "BatchNorm's backward pass"
 
@@ -40,6 +40,8 @@ class _Statistics(NamedTuple):
 
 def across_ranks(scope: Scope, given: Arguments) -> Tensor:
     """Normalise by the statistics of the rows of all ranks that share this forward pass."""
+    if in_transform():
+        return _of_plain_parts(scope, given)
     x = given.input
     is_tracked = torch.is_grad_enabled()
     whole, is_wanted = _statistics(scope, x.detach(), is_tracked and x.requires_grad)
@@ -52,6 +54,22 @@ def across_ranks(scope: Scope, given: Arguments) -> Tensor:
     scope.shares_backward = True
     plan = scope, whole, given.eps
     return _Normalise.apply(plan, differentiable.anchor(), x, weight, bias)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _of_plain_parts(scope: Scope, given: Arguments) -> Tensor:
+    """The same, more slowly, of operations that `torch.func` can go through."""
+    x, over = given.input, _row_dimensions(given.input)
+    rows = reduce(scope, x.numel() // x.shape[1], "sum", name=_FORWARD)
+    mean = reduce(scope, x.sum(over), "sum", name=_FORWARD) / rows
+    centred = x - _along(x, mean)
+    variance = reduce(scope, centred.square().sum(over), "sum", name=_FORWARD) / rows
+    if given.running_mean is not None and given.running_var is not None:
+        unbiased = variance * rows / (rows - 1)
+        for running, seen in ((given.running_mean, mean), (given.running_var, unbiased)):
+            running.detach().lerp_(seen.detach().to(running.dtype), given.momentum)
+    result = centred * _along(x, torch.rsqrt(variance + given.eps))
+    result = result if given.weight is None else result * _along(x, given.weight)
+    return result if given.bias is None else result + _along(x, given.bias)
 
 
 def _statistics(scope: Scope, x: Tensor, wants_gradient: bool) -> tuple[_Statistics, bool]:

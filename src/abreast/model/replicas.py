@@ -12,6 +12,7 @@ from abreast.comm.scope import Scope
 from abreast.model import replicate
 from abreast.model.batch_norm import BatchNorms, Statistics
 from abreast.model.buffers import Buffers, Key
+from abreast.model.combining import Rules
 from abreast.model.parameters import Parameters
 from abreast.pieces import Loop
 from abreast.runtime.heap import keep_freed_memory
@@ -30,7 +31,13 @@ class Replicas:
         self.expects_overflow = False
         """Whether there is a `GradScaler`, for which gradients that are not finite are routine."""
 
-    def add(self, model: Any, sync_batch_norm: bool, reduce_dtype: torch.dtype | None) -> None:
+    def add(
+        self,
+        model: Any,
+        sync_batch_norm: bool,
+        reduce_dtype: torch.dtype | None,
+        buffers: Rules = None,
+    ) -> None:
         scope = self._scope
         scope.enter(replicate.NAME)
         replicate.check_reduce_dtype(reduce_dtype, self._bitwise)
@@ -38,7 +45,7 @@ class Replicas:
             replicate.ready_scaler(model, scope.device)
             self.expects_overflow |= model.is_enabled()
             return
-        parameters = replicate.move_and_copy(scope, model, sync_batch_norm, reduce_dtype)
+        parameters = replicate.move_and_copy(scope, model, sync_batch_norm, reduce_dtype, buffers)
         if scope.device.type == "cpu":
             keep_freed_memory()
         # What one rank replicates by itself must not take up numbers that all ranks share.
@@ -48,7 +55,7 @@ class Replicas:
             # One process needs no help with BatchNorm, unless it must round as several do.
             if scope.size > 1 or self._bitwise:
                 self.norms.add(model, sync_batch_norm)
-            self.buffers.add(model)
+            self.buffers.add(model, buffers)
             self.has_buffers |= any(map(own_buffers, model.modules()))
         self.added += 1
 
@@ -56,7 +63,7 @@ class Replicas:
         """Return what this rank has for the others' BatchNorm, and which other buffers changed."""
         if not self.has_buffers:
             return None, ()
-        return self.norms.report(loop), self.buffers.changed(loop) if loop else ()
+        return self.norms.report(loop), self.buffers.changed() if loop else ()
 
     def settle(
         self,

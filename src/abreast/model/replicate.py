@@ -45,7 +45,7 @@ def check_reduce_dtype(dtype: Any, bitwise: bool) -> None:
 
 
 def move_and_copy(
-    scope: Scope, model: Any, sync_batch_norm: bool, reduce_dtype: torch.dtype | None
+    scope: Scope, model: Any, sync_batch_norm: bool, reduce_dtype: torch.dtype | None, rules: object
 ) -> dict[str, Tensor]:
     """Move a module or a parameter to the device, copy rank 0's values, return its parameters."""
     _refuse_the_unfit(model, sync_batch_norm)
@@ -57,7 +57,13 @@ def move_and_copy(
         parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
     tensors = {name: t for name, t in (parameters | buffers).items() if is_plain(t)}
     facts = tuple((name, describe(tensor)) for name, tensor in tensors.items())
-    scope.world.barrier(Call(NAME, (*facts, ("reduce_dtype", str(reduce_dtype))), _SAME_MODEL))
+    scope.world.barrier(
+        Call(
+            NAME,
+            (*facts, ("reduce_dtype", str(reduce_dtype)), ("buffers", str(rules))),
+            _SAME_MODEL,
+        )
+    )
     if scope.size > 1:
         for group in _groups(list(tensors.values())):
             _copy_from_main(scope, group)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dis
 import gc
 import secrets
+import sys
+from collections.abc import Callable
 from itertools import compress
 from multiprocessing import connection
 from types import FrameType
@@ -33,11 +35,22 @@ def _instruction(frame: FrameType | None) -> str | None:
     return frame and dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
+def argument_of_caller(function: Callable[..., Any], name: str) -> Any:
+    """Return an argument of the innermost call of `function` that is under way.
+
+    `F.l1_loss` does not hand its `weight` to a `TorchFunctionMode`, which would compute without.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    return frame and frame.f_locals.get(name)
+
+
 def instances_of(kinds: tuple[type, ...]) -> list[Any]:
     """Return all live objects of these classes. It takes as long as many a step.
 
-    torch has no hook for the making of an optimizer, or of a model under FSDP. By the time that
-    either shows itself, its first gradient is already wrong.
+    torch has no hook for the making of an optimizer, of a model under FSDP, or of a copy of a
+    module. By the time that one shows itself, its first gradient or its bits are already wrong.
     """
     # Not `isinstance`, which asks proxies for their class and wakes lazy modules.
     classes = list(kinds)

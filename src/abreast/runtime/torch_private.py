@@ -6,6 +6,7 @@ lacks one, there is a slower way that gives the same result, or else an error th
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import attrgetter
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
 from abreast.errors import AbreastError
@@ -59,6 +61,40 @@ BatchNorm: Any = next(
     kind for kind in torch.nn.BatchNorm1d.__mro__ if issubclass(torch.nn.BatchNorm2d, kind)
 )
 """The base of all BatchNorm layers."""
+
+
+modes: Callable[[], list[Any]] = _find("overrides._get_current_function_mode_stack")
+"""Returns the `TorchFunctionMode`s that are on, the outermost first."""
+_are_transforms_active = _find("_C._are_functorch_transforms_active")
+
+
+def in_transform() -> bool:
+    """Say whether this runs under one of `torch.func`'s transforms, or with forward-mode AD."""
+    return bool(_are_transforms_active() or getattr(forward_ad, "_current_level", -1) >= 0)
+
+
+def set_modes(wanted: Sequence[Any]) -> None:
+    """Put these in place of the modes that are on. `with` can only undo the innermost."""
+    for _ in modes():
+        _find("overrides._pop_mode")()
+    for mode in wanted:
+        _find("overrides._push_mode")(mode)
+
+
+def compiled_module_kinds() -> tuple[type, ...]:
+    """Return the class of what `torch.compile` makes of a module, if the compiler is loaded."""
+    kind = getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", None)
+    return () if kind is None else (kind,)
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Let the compiler, which is loaded, trace `function` only as part of its caller."""
+    _find("_dynamo.eval_frame.skip_code", id)(function.__code__)
+
+
+def is_persistent(module: torch.nn.Module, name: str) -> bool:
+    """Say whether a module's own buffer is in its `state_dict`."""
+    return name not in getattr(module, "_non_persistent_buffers_set", ())
 
 
 def version(tensor: Tensor) -> int:

@@ -51,7 +51,7 @@ class Accumulation:
             # Autograd adds in place, once, unless it builds a graph or the gradient is sparse.
             is_odd = earlier is not gradient or now > then + 1
             if is_odd and not (torch.is_grad_enabled() or earlier.is_sparse):
-                self._on_tampering(number)
+                self._report(number, gradient)
         self._marks[number] = gradient, now
         self.used.add(number)
 
@@ -61,11 +61,18 @@ class Accumulation:
         parameters, marks = self.parameters, self._marks
         for number, (gradient, then) in marks.items():
             if parameters[number].grad is not gradient or gradient_version(gradient) != then:
-                self._on_tampering(number)
+                self._report(number, parameters[number].grad)
         if len(marks) < len(parameters):
             for number in parameters.keys() - marks.keys() - self._found.keys():
                 if number >= 0 and parameters[number].grad is not None:
                     self._on_tampering(number)
+
+    def _report(self, number: int, now: Tensor | None) -> None:
+        """Parameters that `torch.cat` joins get parts of one gradient, and share its version."""
+        marked = self._marks[number][0]
+        is_part = not marked.is_sparse and marked.untyped_storage().nbytes() > marked.nbytes
+        if self._on_tampering and not (now is marked and is_part):
+            self._on_tampering(number)
 
     def holds_any(self, parameters: list[Tensor] | None) -> bool:
         """Say whether any of these, or of all, has been added to and not cleared since."""

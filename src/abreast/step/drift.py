@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from abreast.comm.codec import flat, is_plain, raw
+from abreast.comm.codec import checksum
 from abreast.comm.gathered import Gathered
 from abreast.errors import OutOfStep, call_site, rank_table
 from abreast.model.replicas import Replicas
@@ -42,30 +40,17 @@ class Weights:
         # A rank that missed a shared pass has yet to get that pass's statistics.
         if loop is None or loop.micro_batch_size or len(loop.pieces) == loop.passes:
             for number, name, buffer in self._statistics():
-                checksums["buffer", number, name] = _checksum(buffer)
+                checksums["buffer", number, name] = checksum(buffer)
         values = readback.Readback(list(checksums.values()))
         return lambda: dict(zip(checksums, values.get(), strict=True))
 
     def _of(self, number: int, parameter: Tensor) -> Tensor:
         if parameter.requires_grad:
             self._frozen.pop(number, None)
-            return _checksum(parameter)
+            return checksum(parameter)
         if number not in self._frozen or self._frozen[number][0] != version(parameter):
-            self._frozen[number] = version(parameter), _checksum(parameter)
+            self._frozen[number] = version(parameter), checksum(parameter)
         return self._frozen[number][1]
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    if not is_plain(tensor):
-        return torch.tensor(0, device="cpu")
-    if tensor.is_cpu:
-        return torch.tensor(zlib.crc32(raw(tensor)), device="cpu")
-    # Weaker, since it is blind to order, but exact, and it keeps the weights on their device.
-    data = flat(tensor.detach()).view(torch.uint8)
-    if data.storage_offset() % 8:
-        data = data.clone()
-    whole = len(data) // 8 * 8
-    return data[:whole].view(torch.int64).sum() + data[whole:].sum()
 
 
 def compare(checksums: Gathered[Checksums], moment: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from abreast.comm.scope import Scope
 from abreast.errors import ConfigError, call_site
 from abreast.model.replicas import Replicas
-from abreast.model.replicate import is_distributed_tensor
+from abreast.runtime.introspection import instances_of
+from abreast.runtime.torch_private import backward_pass_id
 from abreast.runtime.uncompiled import uncompiled
 from abreast.step.interop import Interop
 
@@ -34,19 +35,16 @@ class OptimizerGuard:
         self._strangers: Any = WeakTensorKeyDictionary()
         """Parameters that are stepped and not replicated. Each has a weak reference to the
         gradient that it got in a loop, None if it got none, or False if DDP or FSDP has it."""
-        self.searched_at = -1
-        """How many models had been replicated at the last search."""
         self.then: Callable[[Optimizer], None] | None = None
         """The checkpoint coordinator's own look at an optimizer that is about to step."""
         register_optimizer_step_pre_hook(uncompiled(self._before_step))
 
-    def search(self) -> None:
-        """Look for optimizers. One first shows itself at its step, which is too late to see where
-        its gradients came from."""
-        self.searched_at = self._replicas.added
-        for found in self._interop.search(Optimizer):
-            if isinstance(found, Optimizer):
-                self._watch(_parameters_of(found))
+    def adopt(self, found: Sequence[Any]) -> None:
+        """Watch the optimizers among `found`. One first shows itself at its step, which is too
+        late to see where its gradients came from."""
+        for optimizer in found:
+            if isinstance(optimizer, Optimizer):
+                self._watch(_parameters_of(optimizer))
 
     def _watch(self, parameters: list[Tensor]) -> list[Tensor]:
         strangers = self._parameters.strangers(parameters)
@@ -70,29 +68,41 @@ class OptimizerGuard:
         if scope.alone:
             return
         parameters = _parameters_of(optimizer)
+        strangers = self._watch(parameters)
+        if backward_pass_id() >= 0 and any(p in self._parameters for p in parameters):
+            raise ConfigError(
+                f"optimizer.step() at {call_site()} is inside a backward pass, where `.grad` is "
+                "still only this rank's. Step after it:\n\n"
+                "    loss.backward()\n"
+                "    optimizer.step()"
+            )
         if self._is_deferred(parameters):
             raise ConfigError(
                 f"optimizer.step() at {call_site()} would use a gradient that `world.no_sync()` "
                 "has kept on this rank. Run the last backward pass before it outside that block."
             )
-        for parameter in self._watch(parameters):
+        is_mixed = bool(strangers) and any(p in self._parameters for p in parameters)
+        for parameter in strangers:
             looped = self._strangers.get(parameter)
-            if looped and parameter.grad is not None and looped() is parameter.grad:
-                self._refuse_unless_managed(parameter)
+            if parameter.grad is None or looped is False:
+                continue
+            if looped and looped() is parameter.grad:
+                self._refuse_unless_managed(parameter, "It got its gradient in `for ... in batch`")
+            elif is_mixed:
+                self._refuse_unless_managed(parameter, "Nothing combines its gradient over ranks")
         if self.then is not None:
             self.then(optimizer)
 
-    def _refuse_unless_managed(self, parameter: Tensor) -> None:
-        managed = [p for model in self._interop.search() for p in model.parameters()]
-        for other in managed:
-            self._strangers[other] = False
-        if is_distributed_tensor(parameter) or any(parameter is other for other in managed):
+    def _refuse_unless_managed(self, parameter: Tensor, reason: str) -> None:
+        if not self._interop.manages(parameter):
+            self._interop.adopt(instances_of(self._interop.kinds()))
+        if self._interop.manages(parameter):
             self._strangers[parameter] = False
             return
         raise ConfigError(
             f"optimizer.step() at {call_site()} would move a parameter of shape "
-            f"{tuple(parameter.shape)} that is not replicated. It got its gradient in "
-            "`for ... in batch`, so that is only this rank's part. Replicate every model and "
+            f"{tuple(parameter.shape)} that is not replicated. {reason}, "
+            "so that is only this rank's part. Replicate every model and "
             "every loose parameter, also ones added later:\n\n"
             "    model = world.replicate(Net())\n"
             "    temperature = world.replicate(torch.nn.Parameter(torch.ones(())))"

@@ -16,6 +16,8 @@ from abreast.runtime import readback
 from abreast.step import drift, finite
 
 _CHECK_EVERY = 50
+_FIRST_CHECKS = (2, 3, 5, 10)
+_COMPARE = Call("the comparison of the replicas")
 _LAG = 2
 """An accelerator's findings are read so many steps later, when it is long through with them."""
 _TRACE = Call("the search for a gradient that is not finite")
@@ -33,7 +35,7 @@ class Health:
         self._scope, self._replicas = scope, replicas
         self._weights = drift.Weights(replicas)
         self._has_warned = False
-        self._steps = self._passes = 0
+        self._steps = self._passes = self._first = 0
         self._pending: deque[tuple[str, finite.Search | None, drift.Reading | None]] = deque()
 
     def wants_check(self) -> bool:
@@ -49,7 +51,7 @@ class Health:
             search = finite.search(work.terms, work.unchecked, loop, is_late)
         if scope.size > 1 and not self._replicas.parameters.is_empty():
             self._steps += 1
-            if self._steps % _CHECK_EVERY == 0:
+            if self._steps % _CHECK_EVERY == 0 or self._steps - self._first in _FIRST_CHECKS:
                 reading = self._weights.read(loop)
         if not (is_late or search or reading):
             return None
@@ -69,6 +71,15 @@ class Health:
         moment = findings.values[0].moment
         self._tell(findings.select(attrgetter("not_finite")), moment)
         drift.compare(findings.select(attrgetter("checksums")), moment)
+
+    def start_afresh(self) -> None:
+        """There is a new model, so the coming steps are first steps again."""
+        self._first = self._steps
+
+    def compare(self, moment: str) -> None:
+        """Raise if the replicas differ now. This is a collective."""
+        if self._scope.size > 1 and not self._replicas.parameters.is_empty():
+            drift.compare(self._scope.world.agree(_COMPARE, self._weights.read(None)()), moment)
 
     def trace(self, work: Reduction, loop: Loop | None) -> None:
         """The reducer has met a NaN or inf on some rank. Find out where. This is a collective."""

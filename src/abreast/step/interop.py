@@ -1,71 +1,131 @@
-"""DDP and FSDP interop: models under those need every rank in every forward pass."""
+"""DDP and FSDP interop: weight those models' gradients in the loop, or refuse what would hang.
+
+Both take a plain mean over ranks in each backward pass, and add it to `.grad`. So a piece's
+gradient must reach them multiplied by its weight and the number of ranks.
+"""
 
 from __future__ import annotations
 
-import gc
 import sys
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from abreast.comm.scope import Scope
 from abreast.errors import ConfigError, call_site
+from abreast.model.hooks import Hook
+from abreast.model.replicate import is_distributed_tensor
 from abreast.pieces import Loop
-from abreast.runtime.introspection import instances_of
 
 
 class Interop:
-    """Knows of such models, and refuses a loop in which one would wait for a rank without a piece.
-
-    Each rank can tell by itself, so all raise, before any has begun.
-    """
-
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._models: WeakSet[Any] = WeakSet()
-        self.loaders: WeakSet[object] = WeakSet()
-        self._may_be_more = self.may_wait = True
+        self._hooked: WeakSet[Any] = WeakSet()
+        self._parameters: Any = WeakTensorKeyDictionary()
+        self.called: str | None = None
+        """`DDP` or `FSDP`, if such a model has run since this was last cleared."""
+        self.has_gradient = False
+        """Whether one has got a gradient in the loop since this was last cleared."""
+        self.has_new_modules = False
+        register_module_module_registration_hook(self._on_child)
 
-    def search(self, *kinds: type) -> list[Any]:
-        """Look for such models anew. Return them, and all instances of `kinds`."""
-        wrappers: tuple[type, ...] = (DistributedDataParallel,)
-        if fsdp := sys.modules.get("torch.distributed.fsdp"):
-            wrappers += (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
-        found = instances_of(wrappers + kinds)
-        self._models = WeakSet(model for model in found if isinstance(model, wrappers))
-        self._may_be_more = False
-        self._scope.heartbeat.backward_may_wait = self.may_wait = bool(self._models)
-        return found
+    @staticmethod
+    def kinds() -> tuple[type, ...]:
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        return DistributedDataParallel, *(
+            (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+        )
 
-    def meet(self, loader: object) -> None:
-        """Search again if need be: not for each batch, which would take too long."""
-        self.loaders.add(loader)
-        self._may_be_more = self.may_wait = True
+    def adopt(self, found: Sequence[Any]) -> None:
+        """Follow the models among `found` that are under DDP or FSDP."""
+        for model in found:
+            if issubclass(type(model), self.kinds()) and model not in self._models:
+                self._models.add(model)
+                self._scope.heartbeat.backward_may_wait = True
+                # FSDP's own hook, which gathers its parameters, comes between these.
+                model.register_forward_pre_hook(Hook(self._before_forward), prepend=True)
+                model.register_forward_pre_hook(Hook(self._hook_parameters))
 
-    def check(self, loop: Loop) -> None:
-        ranks = self._scope.size
-        if _is_even(loop, ranks):
+    def manages(self, parameter: Tensor) -> bool:
+        """Say whether DDP or FSDP combines its gradient."""
+        others = (p for model in self._models for p in model.parameters())
+        return is_distributed_tensor(parameter) or any(parameter is other for other in others)
+
+    def count_refusal(self, replicates_nothing: bool) -> ConfigError:
+        return self._scope.refuse(
+            f"world.backward at {call_site()} cannot weight by `count=`, since "
+            + (
+                "no model is replicated"
+                if replicates_nothing
+                else f"a model is under {self.called}"
+            )
+            + ". DDP and FSDP combine each backward pass before all counts are known. Use "
+            "`world.replicate(model)` in their place, or count before the loop:\n\n"
+            "    tokens = batch.total(lambda piece: (piece['labels'] != -100).sum())\n"
+            "    for piece in batch:\n"
+            "        world.backward(summed_token_loss, weight=1 / tokens)"
+        )
+
+    def _on_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        """DDP shows itself as it takes its module, also where a search would not find it."""
+        self.has_new_modules = True
+        if isinstance(parent, DistributedDataParallel):
+            self.adopt([parent])
+
+    def _before_forward(self, model: nn.Module) -> None:
+        scope, loop = self._scope, self._scope.loop
+        name = "DDP" if isinstance(model, DistributedDataParallel) else "FSDP"
+        if scope.alone:
             return
-        if self._may_be_more:
-            self.search()
-        if any(map(_would_wait, self._models)):
-            gc.collect()  # One that was dropped may linger on some ranks and not on others.
-        if model := next(filter(_would_wait, self._models), None):
-            name = "DDP" if isinstance(model, DistributedDataParallel) else "FSDP"
-            raise ConfigError(
-                f"the ranks have unequal numbers of pieces in `for ... in batch` at {call_site()} "
-                f"(step {loop.step}), and the model under {name} would wait for those with fewer. "
-                f"{_advice(loop, ranks)}"
+        if torch.is_grad_enabled():
+            self.called = name
+        if loop is None:
+            return
+        if not is_even(loop, scope.size) and _would_wait(model):
+            scope.world.fail_together(
+                scope.refuse(
+                    f"the ranks have unequal numbers of pieces in `for ... in batch` at "
+                    f"{call_site()} (step {loop.step}), and the model under {name} would wait for "
+                    f"those with fewer. {_advice(loop, scope.size)}"
+                )
             )
 
+    def _hook_parameters(self, model: nn.Module) -> None:
+        if model not in self._hooked and torch.is_grad_enabled():
+            self._hooked.add(model)
+            # The first FSDP keeps them in `params`.
+            flat = vars(model).get("params", ()) if hasattr(model, "summon_full_params") else ()
+            for parameter in (*model.parameters(), *flat):
+                self._hook(parameter)
 
-def _is_even(loop: Loop, ranks: int) -> bool:
+    def _hook(self, parameter: Tensor) -> None:
+        is_fit = parameter.is_floating_point() or parameter.is_complex()
+        if is_fit and parameter not in self._parameters and not is_distributed_tensor(parameter):
+            self._parameters[parameter], was = True, parameter.requires_grad
+            parameter.requires_grad_(True).register_hook(self._weigh)
+            parameter.requires_grad_(was)
+
+    def _weigh(self, gradient: Tensor | None) -> Tensor | None:
+        scope = self._scope
+        if scope.loop is None or scope.alone or gradient is None:
+            return None
+        self.has_gradient, factor = True, scope.gradient_scale * scope.size
+        return None if factor == 1 else gradient * factor
+
+
+def is_even(loop: Loop, ranks: int) -> bool:
+    """Say whether all ranks have as many pieces. Each can tell by itself."""
     if loop.micro_batch_size:
         return loop.passes % ranks == 0
-    return len(loop.pieces) == loop.passes and all(len(p.ranks) == ranks for p in loop.pieces)
+    return len(loop.pieces) == loop.passes and len(loop.pieces[-1].ranks) == ranks
 
 
 def _would_wait(model: nn.Module) -> bool:

@@ -59,5 +59,23 @@ def left_early(sites: Mapping[int, str]) -> ConfigError:
         "        for x, y in batch:\n"
         "            ...\n"
         "        if finished:\n"
-        "            break"
+        "            break\n\n"
+        "To skip the batch after an exception in the loop, let every rank get it:\n\n"
+        "    try:\n"
+        "        with world.raise_together():\n"
+        "            for x, y in batch:\n"
+        "                ...\n"
+        "    except torch.OutOfMemoryError:\n"
+        "        continue"
+    )
+
+
+def late_backward() -> str:
+    return (
+        f"the backward pass at {call_site()} comes after `for ... in batch`. Out there every rank "
+        "counts alike, whatever its share of the batch, so the gradient of a piece's loss depends "
+        "on the number of processes. Move it in:\n\n"
+        "    for x, y in batch:\n"
+        "        loss_fn(model(x), y).backward()\n\n"
+        "For a plain mean over ranks, write `world.backward(loss, weight=1 / world.size)`."
     )

@@ -8,6 +8,7 @@ from abreast.grad.reducer import Offer
 from abreast.model.batch_norm import Statistics
 from abreast.model.buffers import Key
 from abreast.step.health import Findings
+from abreast.step.means import Means
 
 
 class Report(NamedTuple):
@@ -24,6 +25,10 @@ class Report(NamedTuple):
     counts: tuple[float, ...] = ()
     """With a fixed order, each `count=`. They need not be whole, so they too are added in order."""
     findings: Findings | None = None
+    means: tuple[Means, ...] = ()
+    """In an audited step, the denominators in each piece's loss."""
+    late_sums: tuple[float, ...] = ()
+    """For a backward pass after the loop, numbers that show whether the ranks' losses differ."""
     statistics: Statistics | None = None
     changed_buffers: tuple[Key, ...] = ()
     has_news: bool = False

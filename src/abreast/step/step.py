@@ -15,6 +15,7 @@ scale*, by which that sum must be multiplied. So weighting needs no pass of its 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -37,6 +38,7 @@ from abreast.pieces import Loop, Piece
 from abreast.runtime import readback
 from abreast.step import refusals, weighting
 from abreast.step.accumulation import Accumulation
+from abreast.step.audit import Audit
 from abreast.step.health import Health
 from abreast.step.report import Report, summarise
 
@@ -67,6 +69,8 @@ class Context:
     reducer: Reducer
     health: Health
     bitwise: bool
+    interop_has_gradient: Callable[[], bool] = bool
+    """Asks whether a model under DDP or FSDP has got a gradient in this loop."""
     news: Callable[[], object] = bool
     """Asks the checkpoint coordinator what it has to tell the other ranks."""
     is_quiet: bool = False
@@ -76,9 +80,18 @@ class Context:
 class Step:
     """`loop` is None outside the loop. There the step begins only when its first gradient is
     already in `.grad`, so it averages all of `.grad`, unless it `is_counted`. What was there
-    before is equal on all ranks, and averaging leaves it so."""
+    before is equal on all ranks, and averaging leaves it so. An `audit` has been started."""
 
-    def __init__(self, context: Context, loop: Loop | None, is_counted: bool = False) -> None:
+    def __init__(
+        self,
+        context: Context,
+        loop: Loop | None,
+        is_counted: bool = False,
+        audit: Audit | None = None,
+    ) -> None:
+        self._audit = audit
+        self.is_late = False
+        """Whether this is a plain backward pass after a loop, and must be equal on all ranks."""
         self._context, self._scope, self.loop = context, context.scope, loop
         self._group, self._reducer = context.scope.world, context.reducer
         self.is_counted = is_counted
@@ -99,7 +112,10 @@ class Step:
 
     def begin(self) -> None:
         scope, replicas, loop = self._scope, self._context.replicas, self.loop
-        self._refusals = scope.heartbeat.refusals
+        self._refusals, self._disagreements = (
+            scope.heartbeat.refusals,
+            scope.heartbeat.disagreements,
+        )
         # Not a method: a cycle would keep every step's gradient until the collector runs.
         on_tampering = loop and partial(refusals.tampering, scope, replicas.parameters.names)
         self._accumulation = Accumulation(
@@ -127,6 +143,8 @@ class Step:
             if piece.number or len(piece.ranks) != group.size:
                 scope.group = group.subgroup(piece.ranks, piece.number)
             self.is_last = piece is loop.pieces[-1]
+            if self._audit:
+                self._audit.piece(piece.size)
             if not self._counts:
                 self._rescale(piece.size / loop.size)
 
@@ -137,7 +155,9 @@ class Step:
             if self.state is State.IN_PIECE:
                 self._end_piece()
             self._leave_scope(State.REPORTING)
-            if context.replicas.parameters.is_empty() and not context.replicas.has_buffers:
+            if context.replicas.parameters.is_empty() and not (
+                context.replicas.has_buffers or self.has_gradient
+            ):
                 return self._end_without_a_model()
 
             # Write the report.
@@ -153,6 +173,8 @@ class Step:
                 bool(self._unread_counts),
                 tuple(self._counts) if self._tree else (),
                 findings,
+                self._audit.report() if self._audit else (),
+                _sums(work.terms[0]) if self.is_late else (),
                 statistics,
                 changed,
                 bool(context.news()),
@@ -171,12 +193,16 @@ class Step:
                 context.health.judge(reports.select(attrgetter("findings")))
             if summary.is_counted and summary.is_uncounted:
                 raise refusals.mixed_weightings(scope)
+            if summary.means and self._audit and loop:
+                self._audit.judge([m for r in reports.by_rank().values() for m in r.means], loop)
+            if summary.late_sums and not _are_close([r.late_sums for r in reports.values]):
+                raise scope.refuse(refusals.late_backward())
 
             # Reduce.
             self.state = State.REDUCING
             divisor = self._weigh(work, reports, summary)
             gradients = self._reducer.reduce(work, reports.select(_OFFER), divisor)
-            if not work.is_finite:
+            if work.check and not work.is_finite:
                 context.health.trace(work, loop)
 
             # Settle the buffers.
@@ -205,6 +231,8 @@ class Step:
 
     def report_leaving(self, site: str) -> None:
         """After `abort`, tell the ranks that wait in `end`. Raise if a gradient is lost."""
+        if self._scope.heartbeat.disagreements != self._disagreements:
+            return  # An error has ended the step on all ranks.
         if self._reducer.overlap is not None:
             self._reducer.overlap.flush(0.0)
         reports, summary = self._exchange(Report(has_gradient=self.has_gradient, left_at=site), 0.0)
@@ -338,7 +366,10 @@ class Step:
         self.state = state
         if was_open:
             scope.gradient_scale, scope.shares_backward = 1.0, False
+            if self._audit:
+                self._audit.stop()
             if self.loop is not None:
+                self.has_gradient |= self._context.interop_has_gradient()
                 scope.loop, scope.piece, scope.group = None, None, self._group
                 scope.rows, self._context.replicas.parameters.on_gradient = self._outer
 
@@ -393,6 +424,17 @@ class Step:
             self._reducer.overlap.cancel()
         if summary.has_gradient:
             raise refusals.left_early(reports.select(attrgetter("left_at")).by_rank())
+
+
+def _sums(gradients: Gradients) -> tuple[float, ...]:
+    rows = [g.values() if g.is_sparse else g for g in gradients.values()]
+    return tuple(sum(row.abs().pow(k).sum().item() for row in rows) for k in (1, 2))
+
+
+def _are_close(sums: list[tuple[float, ...]]) -> bool:
+    """Allow for kernels that add in another order each time. NaN is for the health check."""
+    pairs = (pair for theirs in sums for pair in zip(theirs, sums[0], strict=False))
+    return all(math.isclose(a, b, rel_tol=1e-6) or not math.isfinite(a + b) for a, b in pairs)
 
 
 _OFFER = attrgetter("offer")

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from abreast.comm.failure import is_on_all_ranks
+from abreast.comm.fingerprint import Call
 from abreast.comm.group import ALONE
 from abreast.comm.reductions import as_count
 from abreast.comm.scope import Scope
@@ -17,15 +22,19 @@ from abreast.events import Events
 from abreast.grad.reducer import Reducer
 from abreast.model.replicas import Replicas
 from abreast.pieces import Loop
+from abreast.runtime.introspection import instances_of
 from abreast.runtime.torch_private import after_backward, backward_pass_id
 from abreast.step import refusals
+from abreast.step.audit import Audit
 from abreast.step.guard import OptimizerGuard
 from abreast.step.health import Health
-from abreast.step.interop import Interop
+from abreast.step.interop import Interop, is_even
 from abreast.step.step import Context, State, Step
 from abreast.step.weighting import run_backward
 
 _END_OF_PASS = "the end of a backward pass"
+_TOGETHER = Call("the end of `with world.raise_together()`")
+_LATE_CHECKS = 5
 
 
 class Follower(Protocol):
@@ -39,7 +48,7 @@ class Follower(Protocol):
 
     def loader_ran_out(self, loader: Any) -> None: ...
 
-    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def before_optimizer_step(self, optimizer: Optimizer) -> None: ...
 
 
 class Stepper:
@@ -47,17 +56,24 @@ class Stepper:
         self.scope, self.events, self._replicas = scope, events, replicas
         self._follower: Follower | None = None
         reducer = Reducer(scope.world, replicas.parameters.reduce_dtypes, overlaps=not bitwise)
-        self._context = Context(scope, replicas, reducer, Health(scope, replicas), bitwise)
-        self._alone = Context(scope, replicas, Reducer(ALONE, {}), self._context.health, bitwise)
+        self._interop, self._audit = Interop(scope), Audit(scope, replicas)
+        health, has_gradient = (
+            Health(scope, replicas),
+            partial(getattr, self._interop, "has_gradient"),
+        )
+        self._context = Context(scope, replicas, reducer, health, bitwise, has_gradient)
+        self._alone = Context(scope, replicas, Reducer(ALONE, {}), health, bitwise)
         """For the steps that this rank takes by itself, in `on_main` or `map`."""
-        self._interop = Interop(scope)
         self._guard = OptimizerGuard(scope, replicas, self._interop, self._is_deferred)
         self._looped: Step | None = None
         """The latest loop's, until the next batch."""
         self._outside: Step | None = None
         """The one that is open outside the loop."""
         self._is_deferring = self._is_driving = self._has_warned = False
-        self._had_grad_enabled = False
+        self._open_at = -1
+        """The optimizer steps before the latest loop, if a backward pass after it could be late."""
+        self._late_checks: Counter[str] = Counter()
+        self._models = self._compared_at = 0
         self._awaited_pass = -1
         replicas.parameters.on_gradient = self._on_gradient_outside
 
@@ -65,31 +81,56 @@ class Stepper:
         self._follower, self._context.news = follower, follower.news
         self._guard.then = follower.before_optimizer_step
 
-    def begin(self, loop: Loop) -> Step:
-        """Return the step of a loop over a batch, or refuse the loop before it has any effect."""
-        scope = self.scope
+    def begin(self, loop: Loop, line: Hashable) -> Step:
+        """Return the step of a loop over a batch. `line` tells the script's loops apart."""
+        scope, audit = self.scope, self._audit
         scope.enter("for ... in another_batch: ...")
-        if self._interop.may_wait:
-            self._interop.check(loop)
-        if self._guard.searched_at != self._replicas.added:
-            self._guard.search()
-        if self._outside is not None and not scope.alone:
+        if scope.alone:
+            self._looped = Step(self._alone, loop)
+            return self._looped
+        if self._outside is not None:
             self._end_outside()
-        self._had_grad_enabled = torch.is_grad_enabled() and not scope.alone
-        self._looped = Step(self._alone if scope.alone else self._context, loop)
+        if self._models != self._replicas.added:
+            self._models = self._replicas.added
+            self._context.health.start_afresh()
+            audit.done.clear()
+        # An uneven batch is often the epoch's last, and has faults of its own.
+        key = line, is_even(loop, scope.size)
+        is_audited = audit.was_compiled or audit.wants(key)
+        # The same line may come to train another model, with another loader.
+        if not audit.done[key] or (self._interop.has_new_modules and not loop.step):
+            self._search()
+        if is_audited:
+            audit.start(key, is_even=key[1])
+        self._interop.called, self._interop.has_gradient = None, False
+        self._open_at = scope.optimizer_steps if torch.is_grad_enabled() else -1
+        self._looped = Step(self._context, loop, audit=audit if is_audited else None)
         return self._looped
+
+    def _search(self) -> None:
+        found = instances_of((Optimizer, *self._interop.kinds(), *self._audit.kinds_to_avoid()))
+        self._interop.has_new_modules = False
+        self._interop.adopt(found)
+        self._guard.adopt(found)
+        self._audit.avoid(found)
+
+    def compare_replicas(self, moment: str) -> None:
+        """Raise if the ranks' models differ. This is a collective."""
+        self._context.health.compare(moment)
+        if not self.scope.alone:
+            self._compared_at = self.scope.gradients
 
     def before_batch(self, loader: object) -> None:
         """This loader is about to hand out a batch."""
         self._looped = None
-        if loader not in self._interop.loaders:
-            self._interop.meet(loader)
         if self._follower is not None and not self.scope.alone:
             is_quiet, self._context.is_quiet = self._context.is_quiet, False
             self._follower.before_batch(loader, is_quiet)
 
     def loader_ran_out(self, loader: object) -> None:
         self._looped = None
+        if self._compared_at != self.scope.gradients and not self.scope.alone:
+            self.compare_replicas("the end of the epoch")  # It may be the last.
         if self._follower is not None and not self.scope.alone:
             self._context.is_quiet = False  # Much may happen before the next batch.
             self._follower.loader_ran_out(loader)
@@ -108,26 +149,30 @@ class Stepper:
                 run_backward(loss, 1 if weight is None else weight, **options)
             return
         scope.settle()
-        if is_empty:  # So the gradient is for DDP or FSDP to average.
-            if count is not None:
-                raise scope.refuse(
-                    f"world.backward at {call_site()} cannot weight by `count=`, since no model is "
-                    "replicated. DDP and FSDP only take a plain mean over ranks. Use:\n\n"
-                    "    model = world.replicate(Net())"
-                )
-            run_backward(loss, 1 if weight is None else weight * scope.size, **options)
+        called = self._interop.called
+        if count is not None and (is_empty or called):
+            raise self._interop.count_refusal(is_empty)
+        if is_empty and not (called and scope.loop):  # The gradient is for others to average.
+            self._audit.is_excused = weight is not None
+            try:
+                run_backward(loss, 1 if weight is None else weight * scope.size, **options)
+            finally:
+                self._audit.is_excused = False
             return
         is_outside = scope.loop is None
         step = self._open_outside(is_counted=count is not None) if is_outside else self._looped
         assert step is not None
-        self._is_driving = True
+        is_plain = count is None and weight is None
+        if is_outside and is_plain:
+            self._suspect(step)
+        self._is_driving, self._audit.is_excused = True, not is_plain
         try:
             if count is None:
                 step.backward(loss, weight, options)
             else:
                 step.backward_counted(loss, count, options)
         finally:
-            self._is_driving = False
+            self._is_driving = self._audit.is_excused = False
         if is_outside and not self._is_deferring:
             self._end_outside()
 
@@ -139,6 +184,22 @@ class Stepper:
         finally:
             self._is_deferring = before
 
+    @contextmanager
+    def raise_together(self) -> Iterator[None]:
+        scope = self.scope
+        group = scope.enter("with world.raise_together(): ...")
+        try:
+            yield
+            scope.enter(_TOGETHER.name).barrier(_TOGETHER)
+        except Exception as error:
+            if self._looped is not None:
+                self._looped.abort()
+            scope.unfinished = None  # The others learn of the error instead.
+            is_hopeless = scope.heartbeat.is_waiting or scope.heartbeat.verdict is not None
+            if is_on_all_ranks(error) or is_hopeless:
+                raise
+            group.fail_together(error)
+
     # Outside the loop
 
     def _on_gradient_outside(self, number: int, gradient: Tensor) -> None:
@@ -147,6 +208,7 @@ class Stepper:
         step = self._outside
         if step is None or not (self._is_driving or self._awaited_pass == backward_pass_id()):
             step = self._open_outside(is_counted=False)
+            self._suspect(step)
             self._awaited_pass = backward_pass_id()
             if not self._is_deferring:
                 after_backward(self._end_outside)
@@ -160,7 +222,6 @@ class Stepper:
         if step is not None and step.is_counted != is_counted:
             raise refusals.mixed_weightings(self.scope)
         if step is None:
-            self._warn_if_late()
             step = self._outside = Step(self._context, None, is_counted)
             step.piece(None)
         step.is_last = not self._is_deferring
@@ -168,6 +229,7 @@ class Stepper:
 
     def _end_outside(self) -> None:
         step, self._outside = self._outside or self._open_outside(is_counted=False), None
+        self._interop.called = None
         if self.scope.size == 1 and not step.is_counted:
             self.scope.gradients += 1
             return
@@ -177,20 +239,23 @@ class Stepper:
     def _is_deferred(self, parameters: list[Tensor]) -> bool:
         return self._outside is not None and self._outside.is_pending(parameters)
 
-    def _warn_if_late(self) -> None:
-        """It only warns, since a penalty on the weights alone looks the same and is right."""
-        last = self._looped
-        follows_idle_loop = last and last.state is State.DONE and not last.has_any_gradient
-        if follows_idle_loop and self._had_grad_enabled and not self._has_warned:
+    def _suspect(self, step: Step) -> None:
+        """A plain backward pass after a loop is right only for a loss of the weights alone.
+
+        That has the same gradient on all ranks. One process cannot tell, and so only warns.
+        """
+        last, scope = self._looped, self.scope
+        if last is None or last.state is not State.DONE or self._open_at != scope.optimizer_steps:
+            return
+        if self._models != self._replicas.added:  # The script has gone on to something else.
+            return
+        if self._late_checks[site := call_site()] < _LATE_CHECKS:
+            self._late_checks[site] += 1
+            step.is_late = True
+        if not (last.has_any_gradient or self._has_warned):
             self._has_warned = True
-            if self.scope.rank == 0:
-                warn(
-                    f"the backward pass at {call_site()} comes after `for ... in batch`, which "
-                    "made none. Out there every rank counts alike, whatever its share of the "
-                    "batch, so the gradient depends on the number of processes. Move it in:\n\n"
-                    "    for x, y in batch:\n"
-                    "        loss_fn(model(x), y).backward()"
-                )
+            if scope.rank == 0:
+                warn(refusals.late_backward())
 
 
 def _check(loss: Any, count: Any, weight: Any) -> None:

@@ -1,3 +1,3 @@
 """Models with BatchNorm that were pickled under release 0.1 name this module's `_Hook`."""
 
-from abreast.model.batch_norm import no_hook as _Hook  # noqa: F401
+from abreast.model.hooks import no_hook as _Hook  # noqa: F401

@@ -31,6 +31,8 @@ class Heartbeat:
         self.call = Call("a collective")
         self.batches = 0
         """The batches that all loaders have done together."""
+        self.disagreements = 0
+        """How many rounds have ended in an error on all ranks."""
         self.refusals = 0
         """How many errors have told the user what is wrong with a call or a loop."""
         self.work = 0
