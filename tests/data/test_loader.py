@@ -325,6 +325,12 @@ def test_bad_arguments_name_the_cause():
             (lambda: world.map(abs, data, seed=-1), "seed must be a whole number"),
             (lambda: world.loader(data, 2, trust_state_dict=True), "only for an IterableDataset"),
             (lambda: world.batches(data, trust_state_dict=True), "this range is none"),
+            (lambda: world.loader(data, 2, shuffle="False"), "True or False, not 'False'"),
+            (lambda: world.loader(data, 2, drop_last="no"), "drop_last must be True or False"),
+            (lambda: world.loader("train.txt", 2), "given 'train.txt' as its dataset"),
+            (lambda: world.loader({"x": torch.ones(4)}, 2), "(?s)the keys 'x'.*StackDataset"),
+            (lambda: list(world.loader(data, 8, drop_last=True)), "leaves out all 4 samples"),
+            (lambda: list(world.loader([], 8, steps=1)), "epoch 0 has no batch"),
             (lambda: world.batches(3), "takes an iterable"),
             (lambda: list(world.batches(["text"])), "size=len"),
         ]:

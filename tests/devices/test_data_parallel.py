@@ -51,6 +51,25 @@ def test_outputs_and_gradients_are_those_of_a_plain_call(count, samples):
     assert_close(with_gradients(model(tokens, **keywords)), expected, rtol=0, atol=0)
 
 
+def test_a_layer_that_is_used_twice_keeps_its_parameter_and_learns():
+    def weights(call):
+        layer = nn.Linear(1, 1, bias=False).double()
+        nn.init.ones_(layer.weight)
+        model, seen = nn.Sequential(layer, layer), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            call(model, torch.ones(4, 1).double()).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            seen.append(layer.weight.item())
+        return seen
+
+    assert weights(lambda model, x: model(x)) == pytest.approx([0.8, 0.64, 0.512])
+    assert weights(lambda model, x: data_parallel(model, x, TWO)) == pytest.approx(
+        [0.8, 0.64, 0.512]
+    )
+
+
 def test_a_gradient_penalty_reaches_the_weights():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(2, 3), nn.Tanh()).double()

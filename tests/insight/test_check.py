@@ -176,6 +176,21 @@ def test_each_mistake_is_told_from_the_others(ask, cause):
     assert [other for other in WRONG if other in " ".join(text.split())] == [cause], text
 
 
+CLOSURE = """\
+def closure():
+    optimizer.zero_grad()
+    for x, y in batch:
+        {backward}
+optimizer.step(closure)"""
+
+
+def test_a_step_with_a_closure_is_judged_as_one_without(ask):
+    code, text = ask((1, 2), step=CLOSURE)
+    assert code == 0 and "over 4 steps" in text, text
+    code, text = ask((1, 2), step=CLOSURE, **WRONG["the loss is summed"])
+    assert code == 1 and "part at step 1" in text and "the loss is summed" in text, text
+
+
 def test_a_slight_late_mistake_is_placed_at_its_step_and_parameter(ask):
     late = "if train.step == 4: model[2].bias.grad *= 1 + world.size / 1000"
     code, text = ask(late=late)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -21,9 +21,16 @@ Complaint = Callable[[str, Mapping[int, str], str], Exception]
 """Makes an error of a leaf's path, what each part has there, and what to do about it."""
 
 
-def split(value: Any, name: str, dim: int) -> tuple[list[Any], Structure]:
-    """Return the leaves that can be joined, and the structure around them."""
-    items, structure = flatten(value, is_leaf=_is_rows, sort_keys=True)
+def split(
+    value: Any, name: str, dim: int, whole: Container[int] = ()
+) -> tuple[list[Any], Structure]:
+    """Return the leaves that can be joined, and the structure around them.
+
+    `whole` has the ids of lists that are rows, whatever they hold.
+    """
+    items, structure = flatten(
+        value, is_leaf=lambda x: id(x) in whole or _is_rows(x), sort_keys=True
+    )
     for path, leaf in zip(structure.paths("x"), items, strict=True):
         if isinstance(leaf, np.ndarray) or (isinstance(leaf, Tensor) and is_plain(leaf)):
             if leaf.shape != (0,) and not -(leaf.ndim or 1) <= dim < (leaf.ndim or 1):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from abreast.data.indexed import IndexedSource
-from abreast.data.source import Source, length_of
+from abreast.data.source import Source, length_of, yes_or_no
 from abreast.data.stream import StreamSource
 from abreast.errors import ConfigError, call_site, whole_number
 
@@ -22,6 +23,19 @@ Give it the dataset, and the size of the whole batch:
 To keep your own division, wrap your DataLoader instead:
 
     loader = world.batches(data_loader)"""
+
+_SAMPLES = """\
+It takes something in which `dataset[0]` is the first sample, as in one of these:
+
+    world.loader(torch.utils.data.StackDataset(**tensors), 256)
+    world.loader(splits["train"], 256)
+    world.loader(frame.to_dict("records"), 256)"""
+
+
+def _has_columns(dataset: Any) -> bool:
+    if isinstance(dataset, Mapping):
+        return len(dataset) > 0 and 0 not in dataset
+    return hasattr(type(dataset), "iloc") and hasattr(type(dataset), "columns")
 
 
 def optional_number(name: str, value: Any, *, least: int) -> int | None:
@@ -49,6 +63,9 @@ def make_source(
         if isinstance(candidate, DistributedSampler):
             raise refuse(f"was given a DistributedSampler, but {_WHOLE_DATASET}")
 
+    shuffle, drop_last = yes_or_no("shuffle", shuffle), yes_or_no("drop_last", drop_last)
+    for flag in ("pin_memory", "persistent_workers", "in_order"):
+        yes_or_no(flag, options.get(flag))
     batch_size = optional_number("batch_size", batch_size, least=1)
     whole_number("num_workers", options.get("num_workers", 0), least=0)
     if batch_sampler is not None and (batch_size or shuffle or drop_last or sampler is not None):
@@ -76,6 +93,11 @@ def make_source(
         )
     if trust_state_dict:
         raise refuse("takes trust_state_dict= only for an IterableDataset: others need no replay.")
+    if isinstance(dataset, (str, os.PathLike)):
+        raise refuse(f"was given {str(dataset)[:40]!r} as its dataset. {_SAMPLES}")
+    if not is_sampled and _has_columns(dataset):
+        keys = ", ".join(map(repr, list(dataset.keys())[:4]))
+        raise refuse(f"was given a {type(dataset).__name__} with the keys {keys}. {_SAMPLES}")
     if not hasattr(dataset, "__getitem__") or (length_of(dataset) is None and not is_sampled):
         raise refuse(
             f"cannot read a {type(dataset).__name__}. It takes something with `__len__` and "

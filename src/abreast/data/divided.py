@@ -6,37 +6,25 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
-from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from abreast.comm.fingerprint import Call
 from abreast.comm.scope import Scope
+from abreast.data.sizes import Guess, Guesser, require_certainty
 from abreast.data.source import Dealer, Dealt, Place, forward_epoch
 from abreast.data.stream import Stream, check_trust
 from abreast.errors import ConfigError, whole_number
-from abreast.nested import flatten
 from abreast.order.seeds import Purpose, derive
 from abreast.pieces import Piece
 
 _NEXT = Call("`for batch in world.batches(...)`")
 
 
-def _first_length(item: Any) -> int:
-    for leaf in flatten(item)[0]:
-        if isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim:
-            return len(leaf)
-    raise ConfigError(
-        f"world.batches cannot tell how many samples a {type(item).__name__} without a tensor "
-        "holds. Say so, as in `world.batches(items, size=len)`."
-    )
-
-
 class DividedSource:
     """Its position counts batches, since the ranks' samples have no common order."""
 
     batch_size: int | None = None
-    may_differ = reads_ahead = False
+    may_differ = may_drop = reads_ahead = False
 
     def __init__(
         self,
@@ -50,7 +38,8 @@ class DividedSource:
         """`epochs_told` has the last epoch that earlier sources told a `DistributedSampler`."""
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise ConfigError(f"world.batches takes an iterable, not a {type(iterable).__name__}.")
-        self._scope, self._iterable, self._size = scope, iterable, size or _first_length
+        self._scope, self._iterable, self._size = scope, iterable, size
+        self._guess = Guesser(iterable, self.own_batch_size())
         self._accumulate = whole_number("accumulate", accumulate, least=1)
         self._is_trusted = check_trust(iterable, trust_state_dict)
         self._epoch, self._told = 0, (iterable, getattr(iterable, "sampler", None))
@@ -86,24 +75,26 @@ class DividedSource:
             position * self._accumulate,
             place.bookmark and place.bookmark[rank],
             self._scope.device,
-            lambda item: skipped.append(self._size(item)),
+            lambda item: skipped.append(self._measure(item).size),
         )
         samples = place.samples or 0
         if position and not place.bookmark:
             samples = self._check_replay(place, sum(skipped))
         while True:
             taken = stream.take(self._accumulate)
-            sized = [(x, whole_number("size(item)", self._size(x), least=0)) for x in taken]
-            items = [(item, size) for item, size in sized if size]
+            guesses = list(map(self._measure, taken))
+            items = [(x, guess.size) for x, guess in zip(taken, guesses, strict=True) if guess.size]
             report = (
                 bool(taken),
-                [size for _, size in items],
+                guesses,
                 stream.bookmark() if self._is_trusted else None,
             )
             reports = self._scope.world.agree(_NEXT, report).by_rank().values()
-            alive, sizes, bookmarks = zip(*reports, strict=True)
+            alive, measured, bookmarks = zip(*reports, strict=True)
             if not any(alive):
                 return
+            require_certainty(dict(enumerate(measured)))
+            sizes = [[guess.size for guess in theirs if guess.size] for theirs in measured]
             position += 1
             samples += sum(map(sum, sizes))
             passes = max(map(len, sizes))
@@ -124,6 +115,11 @@ class DividedSource:
                     leader=[len(theirs) for theirs in sizes].index(passes),
                     samples=samples,
                 )
+
+    def _measure(self, item: Any) -> Guess:
+        if self._size is None:
+            return self._guess(item)
+        return Guess(whole_number("size(item)", self._size(item), least=0), (), True, True)
 
     def _check_replay(self, place: Place, own: int) -> int:
         """Return how many samples all ranks have skipped, if those are the ones that were done."""

@@ -14,12 +14,20 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from abreast.data.collating import Collated, Collator
 from abreast.data.generators import OwnGenerators, among, reachable
 from abreast.data.source import forward_epoch
+from abreast.errors import ConfigError
 from abreast.order.seeds import derive, derive_each
 from abreast.runtime.randomness import Snapshot, seed_all
 
 _READS_A_GENERATOR = frozenset(("initial_seed", "get_rng_state", "get_state", "getstate"))
+_PADS_AND_DRAWS = """\
+the dataset's batch transform (`__getitems__`, or `set_transform`) draws random numbers, so the
+loader reads one sample at a time, or their numbers would depend on the number of processes. But
+it also pads or the like, and samples that were read apart cannot be collated. Pad in collate_fn:
+
+    loader = world.loader(dataset, 256, collate_fn=DataCollatorWithPadding(tokenizer))"""
 
 
 class Order(NamedTuple):
@@ -39,6 +47,7 @@ class Fetcher:
         self, dataset: Any, collate: Callable[[list[Any]], Any] | None, device: torch.device
     ) -> None:
         self._dataset, self._collate, self._device = dataset, collate or default_collate, device
+        self._collator = Collator(collate)
         self._in_bulk = _reads_in_bulk(dataset)
         self._is_first = True
         self.epoch: int | None = None
@@ -52,7 +61,7 @@ class Fetcher:
         seed_all(seed, self._device)
         self._own.seed(seed)
 
-    def __getitem__(self, order: Order | None) -> Any:
+    def __getitem__(self, order: Order | None) -> Collated | None:
         if order is None:
             return None
         if order.epoch != self.epoch:  # A persistent worker has a dataset of its own.
@@ -61,12 +70,27 @@ class Fetcher:
         if self._collate is default_collate:
             piece = _rows_at_once(self._dataset, order.indices)
             if piece is not None:
-                return piece
+                return Collated(piece)
         with Snapshot(self._device), self._own:
             in_bulk = self._in_bulk and not self._own
             samples = self._together(order) if in_bulk else self._one_by_one(order)
-            self._seed(derive(order.collate_key, order.position))
-            return self._collate(samples)
+            try:
+                return self._collator(
+                    samples, self._seed, derive(order.collate_key, order.position)
+                )
+            except Exception as error:
+                if self._collates_only_in_bulk(order):
+                    raise ConfigError(_PADS_AND_DRAWS) from error
+                raise
+
+    def _collates_only_in_bulk(self, order: Order) -> bool:
+        if not _reads_in_bulk(self._dataset) or (self._in_bulk and not self._own):
+            return False
+        try:
+            self._collate(self._dataset.__getitems__(list(order.indices)))
+        except Exception:
+            return False
+        return True
 
     def _together(self, order: Order) -> Any:
         """Numbers that are drawn for many samples at once would depend on the cut, so look."""

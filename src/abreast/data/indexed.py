@@ -11,9 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from abreast.data.fetching import Fetcher, Order
-from abreast.data.source import Dealer, Dealt, Place, batches_in, forward_epoch, length_of
+from abreast.data.source import (
+    Dealer,
+    Dealt,
+    Place,
+    batches_in,
+    forward_epoch,
+    length_of,
+    no_whole_batch,
+)
 from abreast.data.workers import Workers, loading_device
 from abreast.order.permutation import shuffled
 from abreast.order.seeds import Purpose, derive
@@ -43,6 +52,7 @@ class IndexedSource:
         samplers = sampler, batch_sampler, getattr(batch_sampler, "sampler", None)
         self.orderers: Sequence[Any] = [thing for thing in samplers if thing is not None]
         self.may_differ = sampler is not None or batch_sampler is not None
+        self.may_drop = collate not in (None, default_collate)
         self._fetcher = Fetcher(dataset, collate, loading_device(device, options))
         self._workers = Workers(self._fetcher, dataset, options)
         self.reads_ahead = self._workers.count > 0
@@ -70,6 +80,8 @@ class IndexedSource:
             seed_all(place.key(Purpose.SAMPLER), self._device)
             forward_epoch(place.epoch, self.dataset, *self.orderers)
         self._fetcher.epoch = place.epoch
+        if self._drop_last and 0 < (samples := self._count_samples() or 0) < (self.batch_size or 0):
+            raise no_whole_batch(samples, self.batch_size or 0)
         # The workers run ahead through one copy of the plan, and we follow through the other.
         ahead, plan = tee(
             (start, indices, dealer.cuts(number, len(indices)))

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +20,11 @@ from abreast.data import state as saved_state
 from abreast.data.batch import Batch
 from abreast.data.carried import Carried
 from abreast.data.divided import DividedSource
+from abreast.data.dropped import Recount, nothing_left, unforeseen
+from abreast.data.listings import listings_in, require_one_order
 from abreast.data.progress import Progress
 from abreast.data.seeding import Draw, Seeds, is_seeded_since, upcoming
-from abreast.data.source import Dealer, Dealt, Place, Source
+from abreast.data.source import Dealer, Dealt, Place, Source, yes_or_no
 from abreast.data.tracker import Beginning, Cursor, Pass, Tracker
 from abreast.data.transfer import on_device
 from abreast.errors import ConfigError, warn, whole_number
@@ -73,7 +76,9 @@ class Loader:
         self._stepper, self._source, self._seeds = stepper, source, seeds
         self._scope = scope = stepper.scope
         self._micro_batch_size, self._steps = micro_batch_size, steps
-        self._progress = Progress(scope, progress)
+        self._progress = Progress(
+            scope, None if progress is None else yes_or_no("progress", progress)
+        )
         self._draws = seed is None
         self.tracker = Tracker(scope, Cursor(Place(seed or 0, 0), 0), steps is not None)
         self.samplers = [thing for thing in source.orderers if thing is not None]
@@ -82,6 +87,7 @@ class Loader:
         """The last pass if it seemed a look, and what it had made of the samplers."""
         self._generator_at_load: Draw | None = None
         self._has_warned = False
+        self._has_one_order = source.identity()["order"] in ("stream", "divided")
 
     @property
     def dataset(self) -> Any:
@@ -190,7 +196,7 @@ class Loader:
         progress.begin("map", 0, self._source.count_batches())
         with self._aside(seed), closing(progress), closing(self._read(place, dealer)) as batches:
             for dealt in batches:
-                pieces = [p._replace(seed=derive(p.seed, *salt)) for p in dealt.pieces]
+                pieces = [p._replace(seed=derive(p.seed, *salt)) for p in dealt.pieces if p.size]
                 yield dealt._replace(pieces=pieces)
                 progress.advance(dealt.size)
 
@@ -268,7 +274,7 @@ class Loader:
                 tracker.loop_ended(current, after)
                 show(after, size)
 
-        reading = first.place
+        reading, recount = first.place, Recount(source.may_drop)
         if twins:  # They share a place, and must not share an order.
             reading = reading._replace(variant=derive(reading.variant, twins, 0))
             self._carried.seed(reading.key(Purpose.SAMPLER))
@@ -276,7 +282,14 @@ class Loader:
             events.batch_wanted.emit(self)
         with closing(self._read(reading, dealer)) as batches:
             for dealt in batches:
-                if source.may_differ:
+                if recount.is_needed:
+                    call = same_order(_NAME, dealt.digest or 0)
+                    dealt = recount(scope.world, call, dealt, self._micro_batch_size is None)
+                    if not dealt.size:
+                        continue
+                elif dealt.may_drop:
+                    raise unforeseen()
+                elif source.may_differ:
                     scope.world.barrier(same_order(_NAME, dealt.digest))
                 stepper.before_batch(self)
                 step = cursor.step
@@ -309,6 +322,8 @@ class Loader:
                     events.batch_wanted.emit(self)
         if source.may_differ:
             scope.world.barrier(same_order(_NAME, None))
+        if recount.has_emptied and cursor is first and not position:
+            raise nothing_left()
         if self._steps is not None and cursor is first and not position:
             raise ConfigError(
                 f"the loader cannot reach steps={self._steps}, because epoch {epoch} has no "
@@ -364,7 +379,13 @@ class Loader:
         }
         advice = _SAME_ORDER if identity["order"] == "stream" else _SAME_LOADER
         call = Call(name, tuple((k, str(v)) for k, v in facts.items()), advice)
-        return self._scope.world.agree(call, proposal).values[0]
+        group, listings = self._scope.world, {}
+        if group.size > 1 and not self._has_one_order:
+            listings = listings_in(self._source.dataset)
+        answers = group.agree(call, (proposal, listings))
+        require_one_order(name, answers.select(itemgetter(1)))
+        self._has_one_order |= group.size > 1
+        return answers.values[0][0]
 
     def _warn_of_idle_ranks(self) -> None:
         size, micro, ranks = self._source.batch_size, self._micro_batch_size, self._scope.size

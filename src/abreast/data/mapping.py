@@ -7,20 +7,23 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from abreast.comm import objects, rows
+from abreast.comm import objects
 from abreast.comm.fingerprint import Call
 from abreast.comm.objects import check_rank
 from abreast.comm.scope import Scope
+from abreast.data.joining import join, rows_of
+from abreast.data.listings import listings_in, require_one_order
 from abreast.data.loader import Loader, same_order
 from abreast.data.progress import Progress
 from abreast.data.seeding import Seeds
-from abreast.errors import ConfigError, call_site, group_ranks, whole_number
+from abreast.errors import ConfigError, call_site, whole_number
 from abreast.order.seeds import Purpose, derive
 from abreast.runtime.randomness import Snapshot, seed_all
 
@@ -31,6 +34,7 @@ _CLAIM_SECONDS = 0.002
 _SAME_ITEMS = "Every rank must pass the same items."
 
 _Numbered = list[tuple[Any, Any]]
+"""Each result with its place, and with `rows_of` it if it is a loader's."""
 
 
 class Mapper:
@@ -50,12 +54,15 @@ class Mapper:
         results = list(self._results("world.map(fn, items)", fn, items, seed, dst, bounded=False))
         if dst is not None and dst != self._scope.rank:
             return None
-        return _join(results, pad) if isinstance(items, Loader) and results else results
+        if isinstance(items, Loader) and results:
+            return join(results, pad)
+        return [result for result, _ in results]
 
     def imap(
         self, fn: Callable[[Any], Any], items: Any, seed: int | None, dst: int | None
     ) -> Iterator[Any]:
-        return self._results("world.imap(fn, items)", fn, items, seed, dst, bounded=True)
+        results = self._results("world.imap(fn, items)", fn, items, seed, dst, bounded=True)
+        return (result for result, _ in results)
 
     def _results(
         self,
@@ -117,7 +124,7 @@ class Mapper:
                     with Snapshot(self._scope.device), torch.no_grad():
                         for piece in dealt.pieces:
                             result = self._apply(fn, piece.data, piece.seed, piece.size)
-                            own.append(((count, piece.number), result))
+                            own.append(((count, piece.number), (result, rows_of(result, piece))))
                 yield same_order(name, digest), own
 
     def _over_items(
@@ -128,13 +135,17 @@ class Mapper:
             for start, numbers, content in _windows(items, window):
                 length = len(items) if content is items else start + len(numbers)
                 call = Call(name, (("len(items)", str(length)),), _SAME_ITEMS)
-                key = derive(scope.world.agree(call, seed).values[0], Purpose.MAP)
+                is_new = scope.size > 1 and (content is not items or not start)
+                answers = scope.world.agree(call, (seed, listings_in(content) if is_new else {}))
+                require_one_order(name, answers.select(itemgetter(1)))
+                key = derive(answers.values[0][0], Purpose.MAP)
                 progress.begin("map", done, length if content is items else None)
                 counter, own = f"map/{scope.heartbeat.entered}", []
                 with Snapshot(scope.device):
                     for place in self._claim(call, counter, len(numbers)):
                         item = content[numbers[place]]
-                        own.append((place, self._apply(fn, item, derive(key, start + place), None)))
+                        result = self._apply(fn, item, derive(key, start + place), None)
+                        own.append((place, (result, None)))
                         # Items are claimed in order, so the earlier ones are done or under way.
                         more = start + place + 1 - done
                         progress.advance(more, more)
@@ -181,24 +192,3 @@ def _windows(items: Any, window: int) -> Iterator[tuple[int, range, Sequence[Any
 def _is_stream(items: Any) -> bool:
     # A pandas column is indexed by label, not by position.
     return isinstance(items, torch.utils.data.IterableDataset) or hasattr(items, "iloc")
-
-
-def _join(results: list[Any], pad: float | None) -> Any:
-    name = "world.map(fn, loader)"
-    parts = [rows.split(result, name, 0) for result in results]
-    structure = parts[0][1]
-    paths = structure.paths("fn(piece)")
-
-    def complain(path: str, found: Mapping[int, str], advice: str) -> ConfigError:
-        kinds = list(group_ranks(found).items())[:4]
-        table = "\n".join(f"  piece {places[0]}: {text}" for text, places in kinds)
-        return ConfigError(f"{name} at {call_site()} cannot join {path}.\n\n{table}\n\n{advice}")
-
-    outlines = {place: ", ".join(theirs.paths("x")) for place, (_, theirs) in enumerate(parts)}
-    if len(set(outlines.values())) > 1:
-        raise complain("its results", outlines, "fn must return the same structure every time.")
-    columns = zip(*(leaves for leaves, _ in parts), strict=True)
-    return structure.rebuild(
-        rows.join(column, path, 0, pad, complain)
-        for column, path in zip(columns, paths, strict=True)
-    )

@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
+from abreast.data.collating import Collated
+from abreast.errors import ConfigError, call_site
 from abreast.order.plan import Cut, count_passes, deal
 from abreast.order.seeds import Purpose, derive
 from abreast.pieces import Piece
@@ -44,6 +48,8 @@ class Dealt(NamedTuple):
     """Sums up the samples, where ranks could see different ones."""
     leader: int = 0
     samples: int = 0
+    may_drop: bool | None = None
+    """Whether `collate_fn` drops samples, if this rank knows. `size` still counts those."""
 
 
 class Dealer(NamedTuple):
@@ -62,25 +68,28 @@ class Dealer(NamedTuple):
         return [cut for cut in cuts if (batch * len(cuts) + cut.number) % self.ranks == self.rank]
 
     def assemble(
-        self, key: int, start: int, indices: list[Any], cuts: Sequence[Cut], data: Sequence[Any]
+        self,
+        key: int,
+        start: int,
+        indices: list[Any],
+        cuts: Sequence[Cut],
+        data: Sequence[Collated],
     ) -> Dealt:
         """Return the batch that begins at position `start`, given what `cuts` hold."""
         size = len(indices)
         shared = self.micro_batch_size is None and not self.whole
         holders = range(min(size, self.ranks)) if shared else (self.rank,)
-        pieces = [
-            Piece(
-                loaded,
-                cut.stop - cut.start,
-                cut.number,
-                cut.start if shared else 0,
-                holders,
-                indices[cut.start : cut.stop],
-                derive(key, start + cut.start),
-            )
-            for cut, loaded in zip(cuts, data, strict=True)
-        ]
-        return Dealt(size, count_passes(size, self.micro_batch_size), pieces, indices, start + size)
+        pieces, may_drop = [], None
+        for cut, loaded in zip(cuts, data, strict=True):
+            own = indices[cut.start : cut.stop]
+            if loaded.dropped:
+                own = [index for row, index in enumerate(own) if row not in loaded.dropped]
+            offset, seed = cut.start if shared else 0, derive(key, start + cut.start)
+            pieces.append(Piece(loaded.data, len(own), cut.number, offset, holders, own, seed))
+            if not may_drop and loaded.may_drop is not None:
+                may_drop = loaded.may_drop
+        passes = count_passes(size, self.micro_batch_size)
+        return Dealt(size, passes, pieces, indices, start + size, may_drop=may_drop)
 
 
 class Source(Protocol):
@@ -89,6 +98,8 @@ class Source(Protocol):
     """None where the batches' sizes are not known beforehand."""
     may_differ: bool
     """Whether the user's code decides the order, so that ranks must compare their batches."""
+    may_drop: bool
+    """Whether a `collate_fn` of the user's could make pieces smaller than they were dealt."""
     reads_ahead: bool
     """Whether workers load before a batch is asked for, so that taking one early shows nowhere."""
     orderers: Sequence[Any]
@@ -107,6 +118,13 @@ class Source(Protocol):
         """Yield the rest of one epoch."""
 
 
+def yes_or_no(name: str, value: Any) -> bool:
+    """Return an argument as a bool. A string such as "False" would count as true."""
+    if not (value is None or isinstance(value, (int, np.bool_))) or value not in (None, 0, 1):
+        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def length_of(collection: Any) -> int | None:
     try:
         return len(collection)
@@ -118,6 +136,14 @@ def batches_in(samples: int | None, batch_size: int, drop_last: bool) -> int | N
     if samples is None:
         return None
     return samples // batch_size if drop_last else -(-samples // batch_size)
+
+
+def no_whole_batch(samples: int, batch_size: int) -> ConfigError:
+    return ConfigError(
+        f"the loader at {call_site()} has no batch: drop_last=True leaves out all {samples} "
+        f"samples, since batch_size={batch_size} counts those of all ranks together. Lower "
+        "batch_size, or leave out drop_last."
+    )
 
 
 def is_stateful(thing: Any) -> bool:

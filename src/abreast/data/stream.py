@@ -6,6 +6,7 @@ import copy
 import zlib
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from torch.utils.data import default_collate
 
 from abreast.comm.codec import is_plain, raw
 from abreast.data.carried import Carried
+from abreast.data.collating import Collated, Collator
 from abreast.data.source import (
     Dealer,
     Dealt,
@@ -24,6 +26,8 @@ from abreast.data.source import (
     forward_epoch,
     is_stateful,
     length_of,
+    no_whole_batch,
+    yes_or_no,
 )
 from abreast.data.workers import Workers, loading_device
 from abreast.errors import ConfigError
@@ -78,7 +82,7 @@ class Stream:
 
 
 def check_trust(stream: Any, trust_state_dict: bool) -> bool:
-    if trust_state_dict and not is_stateful(stream):
+    if yes_or_no("trust_state_dict", trust_state_dict) and not is_stateful(stream):
         raise ConfigError(
             f"trust_state_dict=True needs a stream with `state_dict` and `load_state_dict`, and "
             f"this {type(stream).__name__} is none. Leave it out."
@@ -102,7 +106,7 @@ class _Read(NamedTuple):
 
     start: int = 0
     size: int = 0
-    data: Sequence[Any] = ()
+    data: Sequence[Collated] = ()
     bookmark: Any = None
     digest: int | None = None
     carried: dict[str, Any] | None = None
@@ -116,13 +120,13 @@ class _Reader:
         dataset: Any,
         batch_size: int,
         drop_last: bool,
-        collate: Callable[[list[Any]], Any],
+        collate: Callable[[list[Any]], Any] | None,
         device: torch.device,
         is_trusted: bool,
     ) -> None:
         self._dataset, self._batch_size, self._drop_last = dataset, batch_size, drop_last
         self._is_trusted = is_trusted
-        self._collate, self._device = collate, device
+        self._collator, self._device = Collator(collate), device
         self.streams: dict[int, Stream] = {}
         self.carried: Carried | None = None
         """Set if a worker keeps its stream from epoch to epoch, out of a checkpoint's sight."""
@@ -151,12 +155,15 @@ class _Reader:
         carried = self.carried.take() if self.carried and (is_over or not order.number) else None
         if is_over:
             del self.streams[order.reading]
+            if samples and stream.position == len(samples):
+                raise no_whole_batch(len(samples), self._batch_size)
             return _Read(carried=carried)
         start, digest, data = stream.position - len(samples), _digest(samples), []
+        seed = partial(seed_all, device=self._device)
         with Snapshot(self._device):
             for cut in order.dealer.cuts(order.number, len(samples)):
-                seed_all(derive(place.key(Purpose.COLLATE), start + cut.start), self._device)
-                data.append(self._collate(samples[cut.start : cut.stop]))
+                key = derive(place.key(Purpose.COLLATE), start + cut.start)
+                data.append(self._collator(samples[cut.start : cut.stop], seed, key))
         bookmark = stream.bookmark() if self._is_trusted else None
         return _Read(start, len(samples), data, bookmark, digest, carried)
 
@@ -192,12 +199,13 @@ class StreamSource:
         self.dataset, self._drop_last = dataset, drop_last
         self.orderers: Sequence[Any] = (dataset,)
         self.batch_size: int | None = batch_size
+        self.may_drop = collate not in (None, default_collate)
         device = loading_device(device, options)
         self._reader = _Reader(
             dataset,
             batch_size,
             drop_last,
-            collate or default_collate,
+            collate,
             device,
             check_trust(dataset, trust_state_dict),
         )

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import psutil
@@ -22,6 +23,9 @@ from abreast.runtime.introspection import use_sockets_without_files
 
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.5
+_PREEMPTION = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_END: int | None = getattr(signal, "SIGRTMAX", None)
+"""What a rank sends its workers in place of SIGTERM, which they ignore."""
 
 
 @dataclass
@@ -34,14 +38,19 @@ class _Preparation:
     dies_with_parent: bool
 
     def __call__(self, worker: int) -> None:
-        # Slurm signals workers too, but they must keep loading until the checkpoint. torch ends
-        # a worker that will not stop with SIGTERM, so that one is told apart by its sender.
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        if hasattr(signal, "sigwaitinfo"):
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            # For any thread that is there already. SIG_IGN would lose a signal that is pending.
-            signal.signal(signal.SIGTERM, lambda number, frame: None)
-            threading.Thread(target=_serve_only, args=[self.rank_pid], daemon=True).start()
+        # Slurm signals workers too, but they must keep loading until the checkpoint. A handler that
+        # does nothing is not passed on to programs that they start, as a mask or SIG_IGN would be.
+        if _END is None:
+            for number in _PREEMPTION[1:]:  # SIGTERM is then the only way to end a worker.
+                signal.signal(number, _do_nothing)
+        else:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [_END])
+            for number in _PREEMPTION:
+                signal.signal(number, _do_nothing)
+                signal.siginterrupt(number, False)
+                os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _PREEMPTION)
+            threading.Thread(target=_serve_only, args=[self.rank_pid, _END], daemon=True).start()
         if sys.platform == "linux":
             if self.dies_with_parent:
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -52,29 +61,41 @@ class _Preparation:
             self.users(worker)
 
 
-def _serve_only(rank_pid: int) -> None:
+def _do_nothing(number: int, frame: object) -> None:
+    pass
+
+
+def _serve_only(rank_pid: int, end: int) -> None:
     """End this worker when its rank says so, or is gone."""
     with suppress(psutil.NoSuchProcess):
         rank = psutil.Process(rank_pid)
         while rank.status() != psutil.STATUS_ZOMBIE:
-            received = signal.sigtimedwait([signal.SIGTERM], _POLL_SECONDS)
-            if received is not None and received.si_pid == rank_pid:
+            if signal.sigtimedwait([end], _POLL_SECONDS) is not None:
                 break
     os._exit(0)
 
 
 def _start(loader: DataLoader[Any]) -> Iterator[Any]:
     """Start the workers, deaf to preemption from their first instant if they are forked."""
-    context = loader.multiprocessing_context or multiprocessing
-    method = context.get_start_method() if loader.num_workers else None
-    # Other methods start servers, which would pass the mask on to processes that are not ours.
-    if method != "fork" or not hasattr(signal, "sigwaitinfo"):
+    if not loader.num_workers or _END is None:
         return iter(loader)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
+    context = loader.multiprocessing_context or multiprocessing
+    # Other methods start servers, which would pass the mask on to processes that are not ours.
+    deaf_to = [*_PREEMPTION, _END] if context.get_start_method() == "fork" else []
+    others = set(multiprocessing.active_children())
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, deaf_to)
     try:
         return iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        for worker in set(multiprocessing.active_children()) - others:
+            # torch and multiprocessing both end a worker through this, and have no hook for it.
+            vars(worker)["_popen"].terminate = partial(_end, worker.pid, _END)
+
+
+def _end(pid: Any, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
 
 
 class _Orders:

@@ -63,7 +63,15 @@ def _run(
     at_home = all(tensor.device == devices[0] for tensor in state.values())
     # All copies are taken first, so that no piece sees buffers that another has changed.
     copies = iter(Broadcast.apply(devices, *state.values()))
-    replicas = [{name: next(copies) for name in state} for _ in devices]
+    by_id = [{id(tensor): next(copies) for tensor in state.values()} for _ in devices]
+    # Each attribute once. Under two names, a shared layer's would be put back as the copy.
+    attributes = {
+        name: tensor
+        for prefix, layer in module.named_modules()
+        for members in (layer.named_buffers, layer.named_parameters)
+        for name, tensor in members(prefix, recurse=False, remove_duplicate=False)
+    }
+    replicas = [{name: own[id(tensor)] for name, tensor in attributes.items()} for own in by_id]
 
     # In turn, on this thread: an accelerator works on while the next is given its kernels, and
     # autocast, grad mode and the order of random draws hold as they do in a plain call.
@@ -73,7 +81,11 @@ def _run(
             if at_home and not outputs:
                 outputs.append(module(*arguments, **keywords))
             else:
-                outputs.append(torch.func.functional_call(module, replica, arguments, keywords))
+                outputs.append(
+                    torch.func.functional_call(
+                        module, replica, arguments, keywords, tie_weights=False
+                    )
+                )
 
     # A module that lives elsewhere ran on copies alone, and has yet to see their changes.
     if not at_home and devices[0].type != "meta":

@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
@@ -73,12 +73,39 @@ class Probe:
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
 
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(
+        self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         self._depth += 1
         scope = self._scope
         if self._depth > 1 or scope.alone or scope.taking_turns:
-            return
+            return None
+        self._has_taken_gradient = False
+        if callable(keywords.get("closure")):
+            return arguments, {
+                **keywords,
+                "closure": self._watching(optimizer, keywords["closure"]),
+            }
+        if arguments[1:] and callable(arguments[1]):
+            return (arguments[0], self._watching(optimizer, arguments[1]), *arguments[2:]), keywords
+        self._take_gradient(optimizer)
+        return None
+
+    def _watching(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """With a closure, the step's gradient is the one that its first call leaves."""
+
+        def watched(*arguments: Any, **keywords: Any) -> Any:
+            loss = closure(*arguments, **keywords)
+            if not self._has_taken_gradient:
+                self._take_gradient(optimizer)
+            return loss
+
+        return watched
+
+    def _take_gradient(self, optimizer: Optimizer) -> None:
         turn, recorder = self._steps.total(), self._recorder
+        self._has_taken_gradient, self._intake = True, recorder.intake
+        self._parts = [dict(part) for part in recorder.parts if part]
         stepped = self._stepped = self._name_parameters(optimizer)
         gradients = {name: p.grad for name, p in stepped.items() if p.grad is not None}
         seen = self._sketches(gradients)
@@ -99,6 +126,8 @@ class Probe:
         scope, recorder, orders = self._scope, self._recorder, self._orders
         if self._depth or scope.alone or scope.taking_turns:
             return
+        if not self._has_taken_gradient:
+            self._take_gradient(optimizer)
         self._ours[WEIGHT] = self._sketches(recorder.parameters() | self._stepped)
         self._ours[BUFFER] = self._sketches(recorder.buffers())
         turn, first = self._steps.total(), next(iter(self._stepped), "")
@@ -131,16 +160,16 @@ class Probe:
             torch.initial_seed(),
             self._bitwise,
             recorder.shared.issuperset(keys),
-            bool(gradient) or _has_gradient(self._stepped),
+            bool(gradient),
             self._is_gradient_nan,
             _has_nan(self._stepped.values()),
             self._reference["thinning"],
-            recorder.intake,
+            self._intake,
             self._settings,
             {kind: sketch.differences(self._ours[kind], theirs[kind]) for kind in theirs},
             sketch.faint(self._ours[STEPPED]),
             sketch.blend(gradient[n][0] if n in gradient else None for n in self._stepped),
-            [sketch.blend(map(part.get, keys)) for part in recorder.parts if part],
+            [sketch.blend(map(part.get, keys)) for part in self._parts],
         )
 
     def _name_parameters(self, optimizer: Optimizer) -> dict[str, Tensor]:
@@ -169,11 +198,6 @@ class Probe:
                 stream.flush()
         # No exception: a `finally` in the script might save this model over a trained one.
         os._exit(0)
-
-
-def _has_gradient(parameters: Mapping[str, Tensor]) -> bool:
-    """With a closure, there is none until the step has begun."""
-    return any(parameter.grad is not None for parameter in parameters.values())
 
 
 def _has_nan(tensors: Iterable[Tensor]) -> bool:
