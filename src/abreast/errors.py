@@ -8,6 +8,8 @@ import sysconfig
 import threading
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache, lru_cache
 from types import FrameType
 from typing import TypeVar
 
@@ -106,16 +108,51 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
+@lru_cache(maxsize=4096)
+def _installed_package(filename: str) -> str | None:
+    """Return the top-level package or module that holds this file, if an installer put it there.
+
+    >>> _installed_package(os.path.join("lib", "site-packages", "torch", "optim", "sgd.py"))
+    'torch'
+    """
+    _, is_in_the_usual_place, rest = filename.rpartition(f"-packages{os.sep}")
+    if is_in_the_usual_place:
+        return rest.partition(os.sep)[0]
+    # After `pip install --target`, the user's own files may lie right beside the packages.
+    for entry in sys.path:
+        folder = os.path.join(os.path.abspath(entry), "")
+        if filename.startswith(folder):
+            name = filename.removeprefix(folder).partition(os.sep)[0]
+            if name in _recorded_in(folder):
+                return name
+    return None
+
+
+@cache
+def _recorded_in(folder: str) -> set[str]:
+    """Not through `importlib.metadata`, which counts a project's own `.egg-info` as installed."""
+    names: set[str] = set()
+    with suppress(OSError):
+        for info in [name for name in os.listdir(folder) if name.endswith(".dist-info")]:
+            path = os.path.join(folder, info, "RECORD")
+            with suppress(OSError), open(path, errors="replace") as record:
+                names.update(line.partition(",")[0].partition("/")[0] for line in record)
+    return names
+
+
+@lru_cache(maxsize=4096)
 def is_machinery(filename: str) -> bool:
     """Whether a source file is abreast's, torch's or Python's, and so never the user's."""
-    if filename.startswith((_PACKAGE, "<frozen")) or f"-packages{os.sep}torch{os.sep}" in filename:
+    torch = [folder + os.sep for folder in getattr(sys.modules.get("torch"), "__path__", ())]
+    if filename.startswith((_PACKAGE, "<frozen", *torch)):
         return True
-    return filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
+    package = _installed_package(filename)
+    return package == "torch" or (package is None and filename.startswith(_STANDARD_LIBRARY))
 
 
 def is_users(filename: str) -> bool:
     """Whether a source file is the user's own, rather than part of something installed."""
-    return not is_machinery(filename) and f"-packages{os.sep}" not in filename
+    return not is_machinery(filename) and _installed_package(filename) is None
 
 
 def _user_frame(frame: FrameType, stops_at_a_library: bool = False) -> FrameType:

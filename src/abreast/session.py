@@ -63,9 +63,8 @@ def init(
 
     connection = connect(device=device, timeout=timeout)
     _refuse_another_device(connection.scope.device, parse_device(device))
-    if timeout is not None and connection.watchdog is not None:
-        connection.watchdog.timeout = settings.timeout(timeout)
     _process.timeout = settings.timeout(timeout)
+    connection.watch(_process.timeout, is_given=timeout is not None)
     facts = ("seed", str(seed)), ("bitwise", str(bool(bitwise)))
     call = Call("abreast.init()", facts, "Every rank must pass the same seed and bitwise.")
     common = connection.scope.world.agree(

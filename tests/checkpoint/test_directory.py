@@ -165,7 +165,7 @@ def test_a_second_job_may_read_and_is_refused_when_it_saves_or_trains(tmp_path):
     try:
         assert launch(restore, tmp_path, n=2) == [(1, [])] * 2
         error = failure(save, tmp_path, None, n=2)
-        assert launch(train, n=2) == [1, 1]
+        assert launch(train, n=2) == [2, 2]
     finally:
         first.close()
     assert isinstance(error, CheckpointError)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import abreast
-from harness import ABREAST, Job, both_transports, failure, launch, script
+from harness import ABREAST, Job, both_transports, failure, launch, run, script
 from tests.checkpoint.runs import stopped, train, unbroken, visible
 
 
@@ -28,8 +28,8 @@ def test_a_signal_to_any_one_rank_saves_and_stops_all(tmp_path, capfd, transport
             signal_self(number)
 
     stopped(train, tmp_path, at_step, n=3, transport=transport)
-    assert visible(tmp_path) == ["save-000001-step-4"]
-    assert capfd.readouterr().err.count(f"stopping for {number.name}: step 4 is saved in") == 1
+    assert visible(tmp_path) == ["save-000001-step-5"]  # The news rides in the next step's report.
+    assert capfd.readouterr().err.count(f"stopping for {number.name}: step 5 is saved in") == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
@@ -43,17 +43,16 @@ def test_loader_workers_survive_a_signal_to_every_process(tmp_path, number):
             time.sleep(0.2)
 
     stopped(partial(train, workers=1), tmp_path, at_step, n=2)
-    assert visible(tmp_path) == ["save-000001-step-1"]
+    assert visible(tmp_path) == ["save-000001-step-2"]
     assert launch(train, tmp_path, n=1) == [unbroken()]
 
 
 def test_a_step_that_is_saved_already_is_not_saved_again(tmp_path):
     def at_step(world, loader, saver):
-        saver.save()
-        signal_self()
+        signal_self() if loader.step == 1 else saver.save()
 
     stopped(train, tmp_path, at_step, n=2)
-    assert visible(tmp_path) == ["save-000001-step-1"]
+    assert visible(tmp_path) == ["save-000001-step-2"]
 
 
 def test_the_save_waits_for_the_training_loader_and_holds_the_whole_state(tmp_path):
@@ -131,7 +130,7 @@ def test_a_handler_of_the_users_still_runs(tmp_path):
         train(tmp_path, lambda *_: signal_self(signal.SIGUSR1))
 
     stopped(run, n=1)
-    assert visible(tmp_path) == ["heard", "save-000001-step-1"]
+    assert visible(tmp_path) == ["heard", "save-000001-step-2"]
 
 
 ENDLESS = """
@@ -171,6 +170,48 @@ def test_a_failed_run_restarts_from_its_checkpoint_and_a_preempted_one_does_not(
     assert [line for line in job.lines if "from step" in line] == ["from step 0", "from step 3"]
     step = assert_one_true_checkpoint(tmp_path / "a")
     assert f"stopping for SIGTERM: step {step} is saved" in "\n".join(job.lines)
+
+
+SIGNALLED_ON_ITS_WAY_OUT = """
+import atexit, os, signal, sys
+import abreast
+
+class Signals:
+    def __del__(self, kill=os.kill, pid=os.getpid(), write=os.write):
+        kill(pid, 15)
+        write(1, b"alive ")
+
+last = Signals()
+atexit.register(Signals)
+world = abreast.init()
+loader = world.loader(range(8), 2)
+try:
+    with world.checkpointer(sys.argv[1], {"train": loader}):
+        for batch in loader:
+            os.kill(os.getpid(), signal.SIGTERM)
+finally:
+    Signals()
+"""
+
+
+def test_once_it_has_saved_no_further_signal_changes_the_exit_code(tmp_path):
+    """Slurm's KillOnBadExit sends one to all ranks as soon as the first has exited with 75."""
+    done = run([sys.executable, script(tmp_path, SIGNALLED_ON_ITS_WAY_OUT), tmp_path / "a"])
+    assert (done.returncode, done.stdout) == (75, "alive " * 3)
+
+
+def test_a_script_that_goes_on_after_a_stop_can_be_stopped_again(tmp_path):
+    def twice():
+        world = abreast.init()
+        loader = world.loader(range(20), 2)
+        for _ in range(2):
+            with pytest.raises(SystemExit, match="75"):  # noqa: SIM117
+                with world.checkpointer(tmp_path, {"train": loader}, keep=None):
+                    for _ in loader:
+                        signal_self()
+
+    launch(twice, n=1)
+    assert len(visible(tmp_path)) == 2
 
 
 def test_sigterm_to_torchrun_saves(tmp_path):

@@ -74,6 +74,8 @@ PLACEMENTS = [
     ("RANK= WORLD_SIZE= LOCAL_RANK=-1 MASTER_PORT=tcp://x", ALONE),
     ("RANK=0 WORLD_SIZE=1 MASTER_ADDR=head", Placement("plain", 0, 1, 0, 1, None, None)),
     (PLAIN, Placement("plain", 1, 4, None, None, "head", 29500)),
+    ("PET_NNODES=1 PET_NPROC_PER_NODE=auto", Placement("none", 0, 1, 0, 1, None, None)),
+    (f"{PLAIN} PET_NNODES=4", Placement("plain", 1, 4, None, None, "head", 29500)),
     (f"{PLAIN} PET_NPROC_PER_NODE=auto", Placement("plain", 1, 4, None, None, "head", 29500)),
     (f"{PLAIN} LOCAL_RANK=1 MASTER_PORT=65535", Placement("plain", 1, 4, 1, None, "head", 65535)),
     (
@@ -169,6 +171,8 @@ def test_an_allocation_without_srun_is_one_process_and_a_warning(text):
         (f"{HYDRA} MPI_LOCALNRANKS=2", ["mpiexec -genv MASTER_ADDR host"]),
         (f"{PLAIN} PET_NPROC_PER_NODE=2", ["PET_NPROC_PER_NODE=2", "torchrun", "Kubeflow"]),
         ("PET_NPROC_PER_NODE=2", ["torchrun"]),
+        ("PET_NNODES=8 PET_NPROC_PER_NODE=auto", ["PET_NNODES=8", "`torchrun train.py`"]),
+        ("PET_NNODES=1:4 PET_NPROC_PER_NODE=1 WORLD_SIZE=1", ["PET_NNODES=1:4", "Kubeflow"]),
         (f"{SRUN} SLURM_STEP_NODELIST=n[1-2", ["SLURM_STEP_NODELIST", "'n[1-2'", "MASTER_ADDR"]),
         (f"{SRUN} SLURM_STEP_TASKS_PER_NODE=2(", ["SLURM_STEP_TASKS_PER_NODE='2('"]),
         (f"{SRUN} SLURM_NODEID=4", ["SLURM_NODEID=4", "2(x3),1"]),

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import socket
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from abreast import session
 from abreast.comm.backends import segment
 from abreast.comm.rendezvous.store import Rendezvous
 from abreast.comm.signature import Signer
+from abreast.launch import link, private_files
 from harness import both_transports, failure, launch
 
 NOBODY = 65534
@@ -91,8 +93,24 @@ def test_memory_that_belongs_to_another_user_is_not_mapped():
 
 
 @as_root
-def test_what_another_user_writes_to_the_store_is_not_believed():
+def test_another_user_cannot_reach_the_store_of_a_supervised_run():
     def work():
+        world, files = abreast.init(), private_files.inherited()
+        address = "127.0.0.1", int(os.environ["MASTER_PORT"])
+        paths = [f"/proc/{pid}/fd/{n}" for pid in world.gather(os.getpid()) for n in files]
+        outcomes = [as_another_user(partial(os.open, path, os.O_RDONLY)) for path in paths]
+        outcomes.append(as_another_user(partial(socket.create_connection, address)))
+        world.barrier()
+        return outcomes, os.fstat(files.store).st_size > 0
+
+    expected = ["PermissionError"] * 4 + ["ConnectionRefusedError"]
+    assert launch(work, n=2, transport="torch") == [(expected, True)] * 2
+
+
+@as_root
+def test_what_another_user_writes_to_a_store_on_the_network_is_not_believed():
+    def work():
+        del os.environ[link.PRIVATE_FILES]
         write = Rendezvous._write
 
         def let_another_answer(meeting, values):
@@ -144,7 +162,7 @@ def test_the_watchdog_hangs_up_on_strangers():
 
     def work():
         world = abreast.init()
-        hub = session.connect().watchdog._wire.socket.getpeername()
+        hub = session.connect().watchdog._socket.raw.getpeername()
         for attempt in attempts:
             with socket.create_connection(hub, timeout=30) as stranger:
                 stranger.sendall(attempt)

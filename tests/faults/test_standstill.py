@@ -36,7 +36,7 @@ class Stuck:
         return index
 
 
-@pytest.mark.parametrize(("n", "workers"), [(2, 0), (2, 1)])
+@pytest.mark.parametrize(("n", "workers"), [(1, 0), (2, 0), (2, 1)])
 def test_stuck_samples_are_reported_once_and_the_run_goes_on(tmp_path, n, workers):
     log = Path(tmp_path, "log")
     log.touch()

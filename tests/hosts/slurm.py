@@ -19,18 +19,25 @@ ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MpiDefault=none
+KillOnBadExit=1
+SelectType=select/cons_tres
+GresTypes=gpu
 {nodes}
 PartitionName=all Nodes=ALL Default=YES
 """
+_NODE = "CPUs=16 Gres=gpu:2"
+# Slurm hands out any device that it is told is a GPU.
+_GPUS = "Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n"
 
 
 class Slurm:
     def __init__(self, hosts, folder):
         self._first = first = hosts[0]
-        nodes = "\n".join(f"NodeName={h.name} NodeAddr={h.address} CPUs=4" for h in hosts)
+        nodes = "\n".join(f"NodeName={h.name} NodeAddr={h.address} {_NODE}" for h in hosts)
         self.environment = {"SLURM_CONF": str(folder / "slurm.conf")}
         text = _CONFIGURATION.format(first=first, folder=folder, nodes=nodes)
         (folder / "slurm.conf").write_text(text)
+        (folder / "gres.conf").write_text(_GPUS)
 
         self("mungekey", "--create", f"--keyfile={folder}/munge.key")
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]

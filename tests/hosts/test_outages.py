@@ -71,15 +71,30 @@ def test_a_cut_link_ends_every_rank_at_the_timeout_and_names_those_beyond_it(net
     assert re.search("Stalled: nothing has moved for 4 s: .* waiting for rank 0", far)
 
 
-def test_a_start_up_says_who_is_missing_and_where_the_ranks_meet(network):
+def test_a_start_up_says_who_is_missing_where_the_ranks_meet_and_that_localhost_is_no_place(
+    network,
+):
     first, second = network.hosts
     command = "python -c 'import abreast; abreast.init(timeout=10)'"
     with ExitStack() as stack:
-        (main,) = start_ranks(stack, {0: first}, 3, command)
-        (stray,) = start_ranks(stack, {2: second}, 3, f"MASTER_PORT=29401 {command}")
+        (main,) = start_ranks(stack, {0: first}, 3, f"MASTER_ADDR=localhost {command}")
+        (stray,) = start_ranks(stack, {2: second}, 3, command)
         assert (main.end(), stray.end()) == (1, 1)
 
-    for job, who, port in (main, "ranks 1-2", 29400), (stray, "rank 0", 29401):
+    for job, who, host, fix in (
+        (main, "ranks 1-2", "localhost", "give it MASTER_ADDR=host0 too."),
+        (stray, "rank 0", "host0", "its own MASTER_ADDR must be that too, not localhost."),
+    ):
         early, last = [line for line in job.lines if f"{who} did not arrive" in line]
-        assert f"in 5 s. The 3 ranks meet at host0:{port}. Still waiting." in early
-        assert "Stalled" in last and f"in 10 s. The 3 ranks meet at host0:{port}." in last
+        assert f"in 5 s. The 3 ranks meet at {host}:29400." in early
+        assert early.endswith(f"{fix} Still waiting.") and last.endswith(fix)
+        assert "Stalled" in last and f"in 10 s. The 3 ranks meet at {host}:29400." in last
+
+
+def test_rank_0_may_call_its_host_localhost_if_it_is_told_that_others_are_elsewhere(network):
+    command = "LOCAL_WORLD_SIZE=1 python -c 'import abreast; print(abreast.init().sum(1))'"
+    first, second = network.hosts
+    with ExitStack() as stack:
+        ranks = start_ranks(stack, {0: first}, 2, f"MASTER_ADDR=localhost {command}")
+        ranks += start_ranks(stack, {1: second}, 2, command)
+        assert [(rank.end(), rank.lines[-1]) for rank in ranks] == [(0, "2")] * 2

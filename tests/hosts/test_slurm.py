@@ -39,6 +39,13 @@ def test_srun_on_nodes_of_two_ranks_and_one(slurm, expected):
     assert final_hash(text) == expected
 
 
+def test_the_doctor_examines_a_whole_job_under_srun(slurm):
+    text = slurm("srun", "--nodes=2", "--ntasks=3", "abreast", "doctor")
+    assert "Slurm: 3 ranks on 2 hosts (host0, host1)" in text
+    assert "right on 3 ranks over shm+torch" in text
+    assert text.count("Training will work") == 1
+
+
 @pytest.mark.parametrize("program", ["mpirun.openmpi", "mpiexec.hydra"])
 def test_mpi_across_the_nodes_of_a_job(program, slurm, expected, monkeypatch):
     need(program)
@@ -64,18 +71,21 @@ def test_sbatch_without_srun_runs_one_process_and_says_so(slurm, expected):
 
 @pytest.mark.timeout(400)
 def test_the_documented_script_loses_no_step_to_scancel_or_a_time_limit(slurm, expected):
+    """The cluster has KillOnBadExit=1, so the first exit with 75 brings the rest a SIGTERM."""
     Path("train.sbatch").write_text(documented("#SBATCH"))
     Path("slow").touch()
     job = submit(slurm, "train.sbatch")
     wait_until_under_way(1)
+    assert "cpu=32," in slurm("scontrol", "show", "job", job)
     slurm("scancel", job)
     wait_for_the_end(slurm, job, "CANCELLED")
     assert len(list(Path("run").glob("*/manifest.json"))) == 1, LOG.read_text()
 
-    job = submit(slurm, "--ntasks-per-node=1", "train.sbatch")
+    job = submit(slurm, "--ntasks-per-node=1", "--export=ALL,LINGER=1", "train.sbatch")
     wait_until_under_way(2)
     slurm("scancel", "--signal=TERM", job)  # To the steps alone, as before a time limit.
     wait_for_the_end(slurm, job, "PENDING")
+    assert "Terminating StepId" in LOG.read_text()
     Path("slow").unlink()
     text = wait_for_the_end(slurm, job, "COMPLETED")
 

@@ -1,5 +1,6 @@
 """The one script that every launcher runs. It crawls while there is a file named `slow`."""
 
+import atexit
 import hashlib
 import os
 import socket
@@ -20,6 +21,11 @@ train = world.loader(data, 20, micro_batch_size=5, shuffle=True, progress=False)
 state = {"model": model, "optimizer": optimizer, "train": train}
 saver = world.checkpointer("run", state, every=int(os.environ.get("SAVE_EVERY", 1000)))
 saver.restore()
+
+if world.rank == 1 and "LINGER" in os.environ:
+    # One rank is slow to end, and has closed its checkpointer when the launcher signals it.
+    atexit.register(time.sleep, 5)
+    atexit.register(saver.close)
 
 hosts, start = world.gather(socket.gethostname()), train.step
 world.print(f"began at step {start} on {' '.join(hosts)}", flush=True)

@@ -230,6 +230,19 @@ def test_it_runs_with_standard_streams_closed(tmp_path, closed):
     assert sorted(path.name for path in tmp_path.glob("?")) == ["0", "1"]
 
 
+@pytest.mark.parametrize(
+    ("outer", "code", "said"),
+    [
+        ({"PET_NNODES": "8"}, 2, "Make the pod's command `torchrun train.py`"),
+        ({"PMI_RANK": "1", "PMI_SIZE": "3"}, 0, "these are 3 separate jobs"),
+    ],
+)
+def test_a_job_of_several_hosts_does_not_fall_apart_in_silence(tmp_path, outer, code, said):
+    done = run([*RUN, "-n", 1, script(tmp_path, "")], env=outer)
+    assert done.returncode == code
+    assert said in done.stderr
+
+
 def test_ctrl_c_lets_ranks_clean_up_and_prints_no_traceback(tmp_path):
     source = """
         import time

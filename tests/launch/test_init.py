@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 import abreast
-from abreast import settings
+from abreast import session, settings
 from abreast.cluster.topology import read_cores
 from abreast.comm.rendezvous import roster, sockets, wiring
-from abreast.launch import link
+from abreast.launch import link, private_files
 from harness import both_transports, failure, launch
 
 
@@ -37,12 +37,12 @@ def unsupervised(function, *also):
     return work
 
 
-def test_without_a_launcher_there_is_no_socket_and_no_thread():
+def test_without_a_launcher_there_is_no_socket_and_one_more_thread():
     def work():
         before = psutil.Process().net_connections("all")
         world = abreast.init()
         assert psutil.Process().net_connections("all") == before
-        assert (threading.active_count(), dist.is_initialized()) == (1, False)
+        assert (threading.active_count(), dist.is_initialized()) == (2, False)
         return world.rank, world.size, world.local_size, world.is_main, world.sum(3)
 
     alone = unsupervised(work, "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -77,6 +77,33 @@ def test_ranks_find_each_other_and_the_default_group_is_up(start, transport):
     work = {"supervised": describe, "plain": unsupervised(describe), "adopted": unsupervised(adopt)}
     results = launch(work[start], n=3, transport=transport)
     assert results == [(rank, 3, rank, 3, transport, 6, 6) for rank in range(3)]
+
+
+@pytest.mark.parametrize("then_ours", [False, True])
+def test_a_supervised_script_can_start_torchs_group_by_itself(then_ours):
+    def work():
+        dist.init_process_group("gloo")
+        dist.all_reduce(total := torch.ones(()))
+        return abreast.init().sum(total).item() if then_ours else total.item()
+
+    assert launch(work, n=2) == [4 if then_ours else 2] * 2
+
+
+def test_without_private_files_supervised_ranks_meet_on_loopback(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    assert launch(describe, n=2) == [(rank, 2, rank, 2, "shm", 3, 3) for rank in range(2)]
+
+
+def test_each_claim_is_made_once_and_takes_no_room():
+    def work():
+        world, counters = abreast.init(), session.connected().counters
+        claims = []
+        for key in ("a longer key", "b"):
+            claims.append(world.concat(torch.tensor([counters.add(key, 1) for _ in range(2000)])))
+        room = sum(os.fstat(descriptor).st_size for descriptor in private_files.inherited())
+        return [sorted(each.tolist()) for each in claims], room < 20_000
+
+    assert launch(work, n=3) == [([list(range(1, 6001))] * 2, True)] * 3
 
 
 def test_a_second_call_returns_the_same_world_unless_it_conflicts():
@@ -213,7 +240,7 @@ def test_a_rank_beyond_the_size_that_rank_0_knows_is_told_so():
             os.environ.update(RANK="2", WORLD_SIZE="3")
         abreast.init()
 
-    assert "rank 2 was told of 3 ranks, but rank 0 at 127.0.0.1" in str(failure(work, n=2))
+    assert "rank 2 was told of 3 ranks, but rank 0 on this host of 2" in str(failure(work, n=2))
 
 
 def test_the_users_thread_count_wins():

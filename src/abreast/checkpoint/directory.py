@@ -6,8 +6,10 @@ three prefixes, which tells the next job what to do with it if this one is kille
 
 from __future__ import annotations
 
+import errno
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -25,6 +27,8 @@ _NEW, _REPLACED, _RETIRED = ".abreast-new-", ".abreast-replaced-", ".abreast-ret
 _UNNAMED = re.compile(r"save-([0-9]{6,})(-step-[0-9]+)?")
 _NAME = re.compile(r"[^\W_][\w .,=+@-]*")
 _LONGEST_NAME = 200  # Bytes. With a prefix, it must fit a file system's 255.
+# What says nothing of a file system: another job tidies, or the disk is in trouble just now.
+_PASSING = (errno.ENOENT, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 # A Path has only one of the slashes left.
 _URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+:/")
 
@@ -76,8 +80,34 @@ class Directory:
     def claim(self) -> None:
         if not self._lock.is_held():
             self.make()
+            self.require_renames()
             self._lock.acquire()
             self._tidy()
+
+    def has_checkpoints(self) -> bool:
+        return any(os.path.exists(folder / layout.MANIFEST) for folder in self.path.iterdir())
+
+    def require_renames(self) -> None:
+        """Raise if a folder can be written here but not renamed, as on a mounted bucket."""
+        before, after = (self.path / f"{_NEW}trial-{secrets.token_hex(8)}" for _ in range(2))
+        is_written = False
+        try:
+            before.mkdir()
+            (before / "file").write_bytes(b"trial")  # gcsfuse renames a folder that is empty.
+            is_written = True
+            os.rename(before, after)
+        except OSError as error:
+            if is_written and error.errno not in _PASSING:
+                raise CheckpointError(
+                    f"{self.path} cannot hold checkpoints: its file system does not rename folders "
+                    f"({error.strerror}), which is how a checkpoint appears whole or not at all. "
+                    "Mounted buckets often cannot (Mountpoint for S3; gcsfuse, unless the bucket "
+                    "has a hierarchical namespace). Save to a disk or a network file system, as "
+                    "in world.checkpointer('runs/a', state), and copy from there."
+                ) from None
+        finally:
+            for folder in (before, after):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
         self._lock.release()
@@ -155,7 +185,8 @@ class Directory:
         """Finish or undo whatever was under way."""
         for folder in list(self.path.iterdir()):
             if folder.name.startswith(_NEW):
-                shutil.rmtree(folder)
+                with suppress(FileNotFoundError):  # Another job's trial, which it has removed.
+                    shutil.rmtree(folder)
             elif folder.name.startswith(_RETIRED):
                 self._discard(folder)
             elif folder.name.startswith(_REPLACED):

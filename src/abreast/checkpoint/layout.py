@@ -88,7 +88,9 @@ def write(folder: Path, entries: Mapping[str, Any], label: Label) -> None:
 
 def sync_folder(folder: Path) -> None:
     """Make the names in `folder` last through a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
+    if not hasattr(os, "O_DIRECTORY"):  # Windows cannot open a folder.
+        return
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
     except OSError as error:

@@ -1,10 +1,15 @@
-"""Keep a second job out of a directory. The kernel lets go however the holder ends."""
+"""Keep a second job out of a directory.
+
+The kernel lets go however the holder ends. But a file server may keep the lock of a host that has
+crashed, so the holder also renews the file's time, and a lock that is not renewed is taken over.
+"""
 
 from __future__ import annotations
 
-import fcntl
+import errno
 import os
 import socket
+import threading
 import time
 import weakref
 from contextlib import suppress
@@ -12,63 +17,133 @@ from functools import partial
 from pathlib import Path
 
 from abreast.errors import CheckpointError, warn
+from abreast.runtime.log import say
 
 # A job that was killed a moment ago may still be giving back its memory.
 _SECONDS_FOR_THE_LAST_HOLDER = 2.0
+_SECONDS_BETWEEN_RENEWALS = 5.0
+_SECONDS_OF_A_LEASE = 60.0
+_PAUSE = 0.05
 
 
 class Lock:
     def __init__(self, directory: Path) -> None:
         self._path = directory / ".abreast-lock"
         self._descriptor: int | None = None
-        # A forked loader worker would share the lock, and may outlive the job.
-        os.register_at_fork(after_in_child=partial(_release, weakref.ref(self)))
+        self._renewing: threading.Lock | None = None
+        """Locked for as long as renewals go on. Unlike an event, it is safe after a fork."""
+        if hasattr(os, "register_at_fork"):
+            # A forked loader worker would share the lock, and may outlive the job.
+            os.register_at_fork(after_in_child=partial(_release, weakref.ref(self)))
 
     def __del__(self) -> None:
         self.release()
 
     def is_held(self) -> bool:
-        """False also if the directory has been deleted since, and the lock with it."""
-        with suppress(FileNotFoundError):
-            if self._descriptor is not None:
-                return os.path.samestat(os.fstat(self._descriptor), self._path.stat())
-        return False
+        """False also if the lock has been taken over since, or deleted with its directory."""
+        return self._descriptor is not None and _is_at(self._descriptor, self._path)
 
     def acquire(self) -> None:
         self.release()
-        descriptor = self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        deadline = time.monotonic() + _SECONDS_FOR_THE_LAST_HOLDER
-        while not self._try(descriptor):
-            if time.monotonic() > deadline:
-                holder = os.read(descriptor, 200).decode(errors="replace").strip()
+        try:
+            while self._descriptor is None or not self._wait_for(self._descriptor):
                 self.release()
-                raise CheckpointError(
-                    f"{self._path.parent} is in use by another job ({holder or 'unknown'}). Two "
-                    "jobs cannot save in one place: end that one, or give this one a directory "
-                    "of its own."
-                )
-            time.sleep(0.05)
+                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        except BaseException:
+            self.release()
+            raise
         with suppress(OSError):  # The disk may be full.
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+            os.ftruncate(self._descriptor, 0)
+            holder = f"process {os.getpid()} on {socket.gethostname()}\n{_kernel()}\n"
+            os.write(self._descriptor, holder.encode())
+        self._renewing = threading.Lock()
+        self._renewing.acquire()
+        arguments = self._path, os.fstat(self._descriptor), self._renewing
+        threading.Thread(target=_renew, args=arguments, name="abreast lock", daemon=True).start()
 
     def release(self) -> None:
+        if self._renewing is not None:
+            renewing, self._renewing = self._renewing, None
+            renewing.release()
         # By closing: to unlock would take it from the parent too.
         if self._descriptor is not None:
             descriptor, self._descriptor = self._descriptor, None
-            os.close(descriptor)
+            with suppress(OSError):  # On NFS, if the file has gone.
+                os.close(descriptor)
+
+    def _wait_for(self, descriptor: int) -> bool:
+        """Take the lock, or return False once this file is it no more. Raise if its job lives."""
+        start, first, has_spoken = time.monotonic(), None, False
+        while not self._try(descriptor):
+            if not _is_at(descriptor, self._path):
+                return False
+            waited = time.monotonic() - start
+            if waited > _SECONDS_FOR_THE_LAST_HOLDER:
+                holder, kernel, renewed = self._look()
+                first = renewed if first is None else first
+                # Not by the host's name, which a pod hands on to the one that replaces it.
+                if renewed != first or (kernel and kernel == _kernel()):
+                    raise CheckpointError(
+                        f"{self._path.parent} is in use by another job ({holder}). Two jobs cannot "
+                        "save in one place: end that one, or give this one a directory of its own."
+                    )
+                if waited > _SECONDS_OF_A_LEASE:
+                    self._path.unlink(missing_ok=True)
+                elif waited > 2 * _SECONDS_BETWEEN_RENEWALS and not has_spoken:
+                    has_spoken = True
+                    say(
+                        f"{self._path.parent} is locked by a job that shows no sign of life "
+                        f"({holder}). After {_SECONDS_OF_A_LEASE:g} s of that, this one takes over."
+                    )
+            time.sleep(_PAUSE)
+        return True
+
+    def _look(self) -> tuple[str, str, int]:
+        """Return who has the lock, under which kernel, and when it was last renewed."""
+        # Opened anew, since NFS answers for an open file from its cache.
+        with suppress(FileNotFoundError), open(self._path, errors="replace") as file:
+            holder, kernel = file.readline(200).strip(), file.readline(200).strip()
+            return holder or "unknown", kernel, os.fstat(file.fileno()).st_mtime_ns
+        return "unknown", "", 0
 
     def _try(self, descriptor: int) -> bool:
         try:
+            import fcntl  # Not at the top: Windows has none.
+
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        except OSError as error:
+        except (ImportError, OSError) as error:
+            if getattr(error, "errno", None) == errno.ESTALE:  # Another job has taken it over.
+                return False
             warn(
-                f"{self._path.parent} cannot be locked ({error.strerror}), so a second job that "
-                "uses it would not be noticed."
+                f"{self._path.parent} cannot be locked ({getattr(error, 'strerror', error)}), so a "
+                "second job that uses it would not be noticed."
             )
         return True
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return False
+        raise
+
+
+def _kernel() -> str:
+    """Return a word that this host's kernel drew when it started, if it draws one."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+def _renew(path: Path, own: os.stat_result, renewing: threading.Lock) -> None:
+    while not renewing.acquire(timeout=_SECONDS_BETWEEN_RENEWALS):
+        with suppress(OSError):
+            if os.path.samestat(own, path.stat()):
+                os.utime(path)
 
 
 def _release(reference: weakref.ref[Lock]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import os
 import signal
@@ -16,8 +17,11 @@ from abreast.comm.watchdog.heartbeat import Heartbeat
 from abreast.errors import warn
 from abreast.runtime.log import say
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1) if hasattr(signal, "SIGUSR1") else ()
+"""Windows ends a process without asking."""
 _TICK = 0.05
+# Ranks agree to stop a moment apart, so one that has left need not have failed.
+_TICKS_AFTER_A_VERDICT = 8
 
 
 class Preemption:
@@ -34,13 +38,16 @@ class Preemption:
         self._pipe: int | None = None
         self._has_wakeup = False
         self._forking = threading.local()
-        os.register_at_fork(
-            before=self._hold, after_in_parent=self._let_in, after_in_child=self._leave_to_parent
-        )
+        if SIGNALS:
+            os.register_at_fork(
+                before=self._hold,
+                after_in_parent=self._let_in,
+                after_in_child=self._leave_to_parent,
+            )
 
     def listen(self) -> None:
         self._is_answered = False
-        if self._pipe is not None:
+        if self._pipe is not None or not SIGNALS:
             return
         if threading.current_thread() is not threading.main_thread():
             warn("a checkpointer that is made outside the main thread cannot save on SIGTERM.")
@@ -48,7 +55,9 @@ class Preemption:
         read, self._pipe = os.pipe()
         os.set_blocking(self._pipe, False)
         threading.Thread(target=self._watch, args=[read], name="abreast grace", daemon=True).start()
-        self._earlier = {number: signal.signal(number, self._hear) for number in SIGNALS}
+        for number in SIGNALS:
+            if (earlier := signal.signal(number, self._hear)) != self._hear:
+                self._earlier[number] = earlier
         # Python's handlers wait for a call into C to end, which a stuck one never does.
         taken = signal.set_wakeup_fd(self._pipe, warn_on_full_buffer=False)
         self._has_wakeup = taken == -1
@@ -59,9 +68,8 @@ class Preemption:
         """Give the signals back to whoever had them. One that has come still ends the run."""
         if self._pipe is None or threading.current_thread() is not threading.main_thread():
             return
-        for number, earlier in self._earlier.items():
-            if signal.getsignal(number) == self._hear:
-                signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+        if not self._is_answered:
+            self._give_back()
         if self._has_wakeup and (taken := signal.set_wakeup_fd(-1)) != self._pipe:
             signal.set_wakeup_fd(taken)
         pipe, self._pipe = self._pipe, None
@@ -77,8 +85,22 @@ class Preemption:
             self._is_busy = before
 
     def answer(self) -> None:
-        """The checkpoint is safe, and the process is on its way out."""
+        """The checkpoint is safe, and the process is on its way out.
+
+        No further signal may change its exit code. Launchers send one when the first rank has left.
+        """
         self._is_answered, self.received = True, None
+        atexit.register(self._turn_deaf)
+
+    def _turn_deaf(self) -> None:
+        # Python takes its handlers away as it shuts down, which with torch loaded takes a while.
+        for number in SIGNALS if self._is_answered else ():
+            signal.signal(number, signal.SIG_IGN)
+
+    def _give_back(self) -> None:
+        for number, earlier in self._earlier.items():
+            if signal.getsignal(number) == self._hear:
+                signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
     def _hear(self, number: int, frame: FrameType | None) -> None:
         self.received = number
@@ -96,8 +118,9 @@ class Preemption:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
 
     def _leave_to_parent(self) -> None:
-        was_listening = self._pipe is not None
+        was_listening, self._is_answered = self._pipe is not None, False
         self.stop_listening()
+        self._give_back()
         # Slurm may send it to every process of the job, and a worker must keep loading.
         if was_listening and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
             signal.signal(signal.SIGUSR1, signal.SIG_IGN)
@@ -111,10 +134,11 @@ class Preemption:
                     self._count_down(heard[0])
 
     def _count_down(self, number: int) -> None:
-        deadline = time.monotonic() + self._grace
+        deadline, ticks_left = time.monotonic() + self._grace, _TICKS_AFTER_A_VERDICT
         while not self._is_answered:
             is_late = time.monotonic() >= deadline
-            is_hopeless = is_late or self._heartbeat.verdict is not None
+            ticks_left -= self._heartbeat.verdict is not None
+            is_hopeless = is_late or ticks_left < 0
             # In this order: the answer comes while it is still busy.
             if is_hopeless and not self._is_busy and not self._is_answered:
                 self._before_ending()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import os
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -39,7 +38,9 @@ class Writer:
         path = self.directory.path
         try:
             self.directory.make()
-            os.scandir(path).close()
+            # One that has checkpoints may be for restoring alone. It is tried when it is claimed.
+            if not self.directory.has_checkpoints():
+                self.directory.require_renames()
         except OSError as error:
             reason = "it is a file" if error.errno == errno.EEXIST else error.strerror
             raise CheckpointError(f"{path} cannot hold checkpoints: {reason}.") from None

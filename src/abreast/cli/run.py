@@ -12,6 +12,7 @@ from pathlib import Path
 
 from abreast.cli.arguments import add_task, at_least, task_of
 from abreast.cli.foreground import supervise
+from abreast.cluster.detect import refuse_separate_pods, stated_numbers
 from abreast.errors import ConfigError
 from abreast.launch.gpus import count_gpus
 from abreast.launch.processes import Starter, spawn
@@ -51,7 +52,9 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace, start: Starter = spawn) -> int:
     task = task_of(options)
+    refuse_separate_pods(os.environ)
     log_dir = _log_dir(options.log_dir, options.n) if options.log_dir else None
+    _notice_outer_launcher(log_dir)
     for attempt in range(options.restarts + 1):
         if attempt:
             _say(f"starting again ({attempt} of {options.restarts}).", log_dir)
@@ -62,6 +65,19 @@ def execute(options: argparse.Namespace, start: Starter = spawn) -> int:
         if _is_final(outcome):
             break
     return outcome.code
+
+
+def _notice_outer_launcher(log_dir: Path | None) -> None:
+    """It may be meant, as in a sweep. Variables that make no sense are replaced in any case."""
+    with suppress(ConfigError):
+        outer = stated_numbers(os.environ)
+        if outer.size > 1 and outer.rank == 1:
+            _say(
+                f"another launcher has started `abreast run` {outer.size} times, so these are "
+                f"{outer.size} separate jobs. For one job, have it start `python` in place of "
+                "`abreast run`, once for each rank.",
+                log_dir,
+            )
 
 
 def _is_final(outcome: Outcome) -> bool:

@@ -41,6 +41,7 @@ def detect(
     if launcher is None or launcher is PLAIN:
         _refuse_unlaunched_pod(variables)
     if launcher is None:
+        refuse_separate_pods(environ)
         _refuse_size_without_rank(variables)
         return Placement("none", 0, 1, 0, 1, None, None, _idle_allocation(variables))
 
@@ -163,6 +164,20 @@ def _tasks_on_this_node(variables: Variables) -> Number | None:
             f"{node} is beyond the nodes of {name}={text!r}. Leave both as srun sets them."
         )
     return Number(f"{name}[{node.value}]", counts[node.value])
+
+
+def refuse_separate_pods(environ: Mapping[str, str]) -> None:
+    """Raise if this host is one of several that wait for torchrun to join them."""
+    # Kubeflow Trainer sets only torchrun's own variables, whatever the pod's command is.
+    variables = Variables(environ)
+    nodes = variables.text("PET_NNODES") or ""
+    if (natural(nodes.rpartition(":")[2]) or 0) > 1 and not TORCHRUN.started(variables):
+        variables.launcher = "Kubeflow"
+        raise variables.error(
+            f"PET_NNODES={nodes} says that this job has several pods, but torchrun did not start "
+            "this process, so each pod would train by itself. Make the pod's command `torchrun "
+            "train.py`. To run in one pod alone, set PET_NNODES=1."
+        )
 
 
 def _refuse_unlaunched_pod(variables: Variables) -> None:

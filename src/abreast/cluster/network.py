@@ -11,6 +11,18 @@ import psutil
 _ANY_PORT = 9
 
 
+def is_loopback(address: str) -> bool:
+    """Whether `address` means "this host" wherever it is used. A host's own name never does.
+
+    >>> [is_loopback(address) for address in ("LocalHost", "127.0.1.1", "::1", "127.example.org")]
+    [True, True, True, False]
+    """
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address.lower() == "localhost"
+
+
 def choose_interface(rank_0_address: str, first: Callable[[str | None], str | None]) -> str | None:
     """Return the interface that leads to rank 0, or from rank 0's host to another.
 

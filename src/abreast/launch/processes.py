@@ -43,7 +43,7 @@ def common_environment(size: int, port: int, *, has_bar: bool = False) -> dict[s
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("TORCHELASTIC_", "PET_"))
-        and name not in (link.STORE_SOCKET, link.HAS_BAR)
+        and name not in (link.STORE_SOCKET, link.PRIVATE_FILES, link.HAS_BAR)
     }
     if has_bar:
         inherited[link.HAS_BAR] = "1"

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from types import ModuleType
 
-from abreast.launch import link, solitude
+from abreast.launch import link, private_files, solitude
 from abreast.launch.garbage import put_off_full_collections
 from abreast.launch.prompts import forward_input
 from abreast.launch.report import pass_to_hook
@@ -23,6 +23,8 @@ from abreast.launch.report import pass_to_hook
 def main(arguments: Sequence[str]) -> int:
     descriptor, kind, target, *rest = arguments
     link.attach(int(descriptor))
+    for own in private_files.inherited() or ():
+        os.set_inheritable(own, False)
     if link.STORE_SOCKET in os.environ:
         os.set_inheritable(int(os.environ[link.STORE_SOCKET]), False)
     # A shell starts background jobs with SIGINT ignored, but the supervisor relies on it.

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from abreast.launch import link, solitude
+from abreast.launch import link, private_files, solitude
 from abreast.launch.console import Console
 from abreast.launch.output import Relay
 from abreast.launch.processes import (
@@ -102,8 +102,10 @@ class Supervisor:
             self._console = stack.enter_context(closing(Console()))
             guardian = Guardian()
             stack.callback(guardian.dismiss)
-            # Bound from here on, so nobody else is given the port. Rank 0 listens on it. Since
-            # it may be reused, a script that calls `init_process_group` itself can listen too.
+            self._files = stack.enter_context(private_files.create())
+            # Bound from here on, so nobody else is given the port. Since it may be reused, a
+            # script that calls `init_process_group` itself can listen on it. So does rank 0, where
+            # there are no private files to meet through.
             store = stack.enter_context(socket.socket())
             store.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             store.bind(("127.0.0.1", 0))
@@ -150,7 +152,10 @@ class Supervisor:
     ) -> Process:
         environment = {**common, "RANK": str(number), "LOCAL_RANK": str(number)}
         descriptors = list(self._descriptors)
-        if number == 0:
+        if self._files is not None:
+            environment[link.PRIVATE_FILES] = " ".join(map(str, self._files))
+            descriptors += self._files
+        elif number == 0:
             environment[link.STORE_SOCKET] = str(store.fileno())
             descriptors.append(store.fileno())
         log = None

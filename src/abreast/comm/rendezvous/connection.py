@@ -15,11 +15,12 @@ import torch.distributed as dist
 
 from abreast.cluster.cores import affinity, available_cores
 from abreast.cluster.detect import detect
-from abreast.cluster.network import choose_interface
+from abreast.cluster.network import choose_interface, is_loopback
 from abreast.cluster.pinning import pin_rank
 from abreast.cluster.placement import Placement
 from abreast.comm.fingerprint import Call
 from abreast.comm.group import Group
+from abreast.comm.rendezvous.counter import Counters, FileCounter
 from abreast.comm.rendezvous.default_group import DefaultGroup
 from abreast.comm.rendezvous.roster import Roster, own_card, share_of_cores
 from abreast.comm.rendezvous.sockets import listen_for
@@ -57,6 +58,7 @@ class Connection:
         self.cores: float = available_cores()
         """The cores that fall to this rank. Below 1 if ranks outnumber them."""
         self.store: dist.Store | None = None
+        self.counters: Counters | None = None
         self.watchdog: Watchdog | None = None
         self.transport = "torch" if transport == "torch" else "shm"
         self.is_compiled = False
@@ -73,6 +75,7 @@ class Connection:
             placement, timeout, default.get_group_store() if adopted else None, given
         )
         self.store, self._tap = rendezvous.store, StackTap()
+        self.counters = FileCounter(rendezvous.files.counter) if rendezvous.files else self.store
         self._roster = Roster(rendezvous, own_card(self.size, self._tap.path, transport))
         device = self._place(placement, device)
         # One from the environment is better: one sent through the store is only as safe as that.
@@ -141,7 +144,9 @@ class Connection:
     def _start_watchdog(
         self, rendezvous: Rendezvous, host: str, heartbeat: Heartbeat, secret: bytes, timeout: float
     ) -> Watchdog:
-        listener = listen_for(host, 0) if self.rank == 0 else None
+        # Rank 0 may know its host as localhost, and the others by its name.
+        outward = rendezvous.first(None if is_loopback(host) else host)
+        listener = listen_for(outward or host, 0) if self.rank == 0 else None
         port = rendezvous.first(listener and listener.getsockname()[1])
         try:
             return Watchdog(

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import resource
 import socket
 from contextlib import suppress
 
+from abreast.cluster.network import is_loopback
 from abreast.errors import ConfigError
 from abreast.launch import link
 
@@ -16,6 +16,10 @@ _SOCKETS_PER_RANK = 4  # The store, the watchdog, and gloo's groups.
 
 def allow_sockets(ranks: int) -> None:
     """Raise the limit on open files as far as a job of this size needs, and the system allows."""
+    try:
+        import resource
+    except ImportError:  # Windows has no such limit.
+        return
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _USUAL_FILES + _SOCKETS_PER_RANK * ranks
     if hard != resource.RLIM_INFINITY:
@@ -35,12 +39,13 @@ def is_listening(address: str, port: int) -> bool:
 
 def listen_for(address: str, port: int) -> socket.socket:
     """Listen on loopback alone if `address` is loopback, and otherwise on every interface."""
-    if address == "localhost" or address.startswith("127."):
-        return socket.create_server((address, port), backlog=socket.SOMAXCONN)
-    both = address != "::1" and socket.has_dualstack_ipv6()
+    if is_loopback(address):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+    both = socket.has_dualstack_ipv6()
     return socket.create_server(
-        (address if address == "::1" else "", port),
-        family=socket.AF_INET6 if both or address == "::1" else socket.AF_INET,
+        ("", port),
+        family=socket.AF_INET6 if both else socket.AF_INET,
         dualstack_ipv6=both,
         backlog=socket.SOMAXCONN,
     )
@@ -49,7 +54,7 @@ def listen_for(address: str, port: int) -> socket.socket:
 def listen_for_store(address: str, port: int) -> socket.socket:
     """Left to itself, TCPStore listens on every interface, whatever address it is given."""
     try:
-        if link.is_supervised():
+        if link.is_supervised() and link.STORE_SOCKET in os.environ:
             reserved = socket.socket(fileno=int(os.environ.pop(link.STORE_SOCKET)))
             if reserved.getsockname() == (address, port):
                 reserved.listen(socket.SOMAXCONN)

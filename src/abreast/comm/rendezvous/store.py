@@ -6,6 +6,7 @@ import hmac
 import json
 import os
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,12 +16,14 @@ from typing import Any
 
 import torch.distributed as dist
 
+from abreast.cluster.launchers import PLAIN
+from abreast.cluster.network import is_loopback
 from abreast.cluster.placement import Placement
 from abreast.comm.rendezvous.sockets import allow_sockets, is_listening, listen_for_store
 from abreast.comm.watchdog import TICK, report_after
 from abreast.comm.watchdog.thread import give_up
 from abreast.errors import ConfigError, RankFailed, Stalled, call_site, name_ranks
-from abreast.launch import link
+from abreast.launch import link, private_files
 from abreast.runtime.log import say
 
 # Processes start seconds apart even when all is well.
@@ -42,10 +45,13 @@ class Rendezvous:
     ) -> None:
         self.keep_waiting: Callable[[], None] = lambda: None
         """Raises if there is no point in waiting on. The watchdog's, once there is one."""
+        self.files: private_files.PrivateFiles | None = None
+        """The supervisor's, if the store is one of them."""
         self._secret = secret
         self.rank, self.size = placement.rank, placement.size
         self.patience = max(timeout, _LEAST_PATIENCE)
         self._where = f" at {placement.address}:{placement.port}" if placement.address else ""
+        self._advice = ""
         # One on each host, since any host may be the only one that has started.
         self._speaks = self.rank == 1 or not placement.local_rank
         self._rounds = self._welcomed = 0
@@ -172,7 +178,7 @@ class Rendezvous:
             where = self._where or " in the existing group"
             return (
                 f"{name_ranks(late)} did not arrive at `abreast.init()` ({call_site()}) in "
-                f"{seconds:g} s. The {self.size} ranks meet{where}."
+                f"{seconds:g} s. The {self.size} ranks meet{where}.{self._advice}"
             )
 
         waited, before, has_warned = 0.0, None, slack > 0 or not self._speaks
@@ -220,15 +226,35 @@ class Rendezvous:
         address, port = placement.address, placement.port
         assert address is not None and port is not None
         timeout = timedelta(seconds=self.patience)
+        # A script may have replaced the supervisor's variables, to meet ranks that are not its.
+        if placement.launcher == PLAIN.name and is_loopback(address):
+            self.files = private_files.inherited()
+        if self.files is not None:
+            self._where = " on this host"
+            store = dist.FileStore(self.files.store_path, -1)
+            store.set_timeout(timeout)
+            return store
+        spans_hosts = placement.local_size not in (None, self.size)
         if self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            # Loopback is left only where the launcher says that some ranks are elsewhere.
+            if is_loopback(address) and placement.local_size is None:
+                self._advice = (
+                    f" With MASTER_ADDR={address}, rank 0 hears only ranks of its own host that "
+                    f"use that address. For others, give it MASTER_ADDR={socket.gethostname()} too."
+                )
             return dist.TCPStore(
                 address,
                 port,
                 is_master=True,
                 timeout=timeout,
                 wait_for_workers=False,
-                master_listen_fd=listen_for_store(address, port).detach(),
+                master_listen_fd=listen_for_store("" if spans_hosts else address, port).detach(),
             )
         # TCPStore would retry too, but slowly, and with a stack trace for each attempt.
+        if not is_loopback(address):
+            self._advice = " If rank 0 is up, its own MASTER_ADDR must be that too, not localhost."
+        elif placement.local_size != self.size:
+            self._advice = " If rank 0 is on another host, set MASTER_ADDR to that host's name."
         self._wait(lambda: None if is_listening(address, port) else 0)
+        self._advice = ""
         return dist.TCPStore(address, port, timeout=timeout)
