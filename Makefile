@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
+C_FILES := src/abreast/comm/backends/exchange.c src/abreast/model/norm_kernels.c
 LAUNCHERS := iproute2 mpich munge openmpi-bin slurm-wlm
 
 .PHONY: demo test test-cluster test-gpu test-peers lint bench launchers
@@ -38,7 +39,7 @@ launchers:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Each extra is installed when a target first needs it, and again if the dependencies or the C file change.
-$(VENV)/.%: pyproject.toml setup.py src/abreast/comm/backends/exchange.c | $(BIN)/python
+# Each extra is installed when a target first needs it, and again if the dependencies or a C file change.
+$(VENV)/.%: pyproject.toml setup.py $(C_FILES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[$*]"
 	@touch $@

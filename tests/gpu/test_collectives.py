@@ -9,7 +9,7 @@ from torch import nn
 
 import abreast
 from abreast.compat import demucs, timm
-from tests.gpu.ways import NCCL, every_way, needs_a_gpu, on_gpus, with_company
+from tests.gpu.ways import ALONE, NCCL, STAGED, needs_a_gpu, needs_cuda, on_gpus, some, with_company
 
 pytestmark = needs_a_gpu
 
@@ -22,7 +22,7 @@ DTYPES = [
 ]
 
 
-@every_way
+@some("way", [NCCL], [ALONE, STAGED])
 def test_every_dtype_and_shape(way):
     def main():
         world = abreast.init()
@@ -93,6 +93,7 @@ def test_the_drop_ins_reduce_on_the_gpu():
     assert on_gpus(NCCL, main, n=2) == [([1.5] * 3, [1.5], 1)] * 2
 
 
+@needs_cuda
 def test_timm_starts_its_group_on_the_gpu():
     def main():
         arguments = SimpleNamespace(device="cuda")

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import abreast
-from tests.gpu.ways import ALONE, STAGED, every_way, needs_a_gpu, on_gpus
+from tests.gpu.ways import ALONE, HAS_CUDA, NCCL, STAGED, needs_a_gpu, on_gpus, some
 
 pytestmark = needs_a_gpu
 
@@ -18,17 +18,18 @@ def test_pieces_arrive_whole_while_the_device_is_busy(workers, pin_memory):
 
     def main():
         world, sums = abreast.init(), []
-        busy = torch.ones(4096, 4096, device=world.device)
+        width = 4096 if HAS_CUDA else 4
+        busy = torch.ones(width, width, device=world.device)
         for batch in world.loader(rows, 4, num_workers=workers, pin_memory=pin_memory):
             for piece in batch:
-                busy = busy @ busy / 4096
+                busy = busy @ busy / width
                 sums.append(piece.sum(1))
         return torch.cat(sums)
 
     assert torch.equal(on_gpus(ALONE, main)[0], rows.sum(1))
 
 
-@every_way
+@some("way", [NCCL], [ALONE, STAGED])
 def test_every_kind_of_source_is_scored_once_and_in_order(way):
     x, names = torch.arange(22.0).view(11, 2), [f"sample {number}" for number in range(11)]
     samples = [{"x": row, "name": name} for row, name in zip(x, names, strict=True)]

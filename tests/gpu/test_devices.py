@@ -8,9 +8,10 @@ from torch.testing import assert_close
 
 from abreast.devices import Broadcast, Gather, ReduceAddCoalesced, data_parallel, gather, scatter
 from abreast.devices.streams import side_stream
-from tests.gpu.ways import needs_a_gpu
+from tests.gpu.ways import needs_cuda
 
-pytestmark = needs_a_gpu
+# These run in pytest's own process, which never loads the stand-in.
+pytestmark = [pytest.mark.gpu, needs_cuda]
 
 
 @pytest.fixture

@@ -11,15 +11,15 @@ from torch import nn, optim
 
 import abreast
 from harness import launch
-from tests.gpu.ways import ALONE, NCCL, STAGED, needs_a_gpu, on_gpus, with_company
+from tests.gpu.ways import ALONE, NCCL, STAGED, needs_a_gpu, on_gpus, some
 from tests.train import test_sharding
 from tests.train.test_sharding import DECAY, FUSIBLE, OTHERS, Pair, same_bits
 
 pytestmark = needs_a_gpu
 
 
-@with_company
-@pytest.mark.parametrize("kernels", [{"foreach": False}, {"foreach": True}, {"fused": True}])
+@some("way", [NCCL], [STAGED])
+@some("kernels", [{"fused": True}], [{"foreach": False}, {"foreach": True}])
 def test_a_sharded_optimizer_keeps_the_plain_ones_bits(way, kernels):
     def main():
         world = abreast.init(seed=0)
@@ -61,7 +61,7 @@ def train(folder, is_sharded=False, stop=None):
 def test_a_preempted_run_goes_on_with_the_same_bits_in_another_way(tmp_path):
     ((_, *unbroken),) = on_gpus(ALONE, train, tmp_path / "unbroken")
 
-    for way, is_sharded, stop in [(NCCL, True, 4), (ALONE, False, 7)]:
+    for way, is_sharded, stop in [(NCCL, True, 5), (ALONE, False, 7)]:
         with pytest.raises(abreast.RankFailed, match="saved a checkpoint first"):
             on_gpus(way, train, tmp_path / "run", is_sharded, stop)
     same_bits(on_gpus(STAGED, train, tmp_path / "run", True, n=2), [(7, *unbroken)] * 2)
@@ -69,8 +69,8 @@ def test_a_preempted_run_goes_on_with_the_same_bits_in_another_way(tmp_path):
 
 def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(tmp_path):
     with pytest.raises(abreast.RankFailed, match="saved a checkpoint first"):
-        launch(train, tmp_path, False, 4, n=1)
-    assert on_gpus(ALONE, train, tmp_path)[0][0] == 4
+        launch(train, tmp_path, False, 5, n=1)
+    assert on_gpus(ALONE, train, tmp_path)[0][0] == 5
 
     def restore():
         world = abreast.init()

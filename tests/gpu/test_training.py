@@ -1,6 +1,7 @@
 """Ranks on GPUs learn what plain PyTorch learns in one process on the CPU."""
 
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -8,11 +9,27 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import abreast
+from abreast.comm.backends import Backend
 from abreast.comm.backends.distributed import Accelerator
 from abreast.runtime.torch_private import backward_pass_id
-from tests.gpu.ways import ALONE, NCCL, STAGED, every_way, needs_a_gpu, on_gpus, with_company
+from stand_in import device
+from tests.gpu.ways import (
+    ALONE,
+    BACKEND,
+    HAS_CUDA,
+    IS_THOROUGH,
+    NCCL,
+    STAGED,
+    needs_a_gpu,
+    needs_cuda,
+    on_gpus,
+    only_if_thorough,
+    some,
+    with_company,
+)
 from tests.train import (
     test_batch_norm,
     test_bitwise,
@@ -53,26 +70,32 @@ def test_nccl_is_used_where_each_rank_has_a_gpu(way):
         world = abreast.init()
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
             total = world.sum(torch.ones(3, device=world.device))
-        return total.tolist(), "nccl" in dist.get_backend(), spy.call_count
+        return total.tolist(), BACKEND in dist.get_backend(), spy.call_count
 
     assert on_gpus(way, main) == [([3, 3, 3], way == NCCL, int(way == NCCL))] * 3
 
 
-@every_way
-@pytest.mark.parametrize("part", range(4))
+@some(
+    ("way", "part"),
+    [(NCCL, 0), (NCCL, 1), (STAGED, 2), (ALONE, 3)],
+    [(NCCL, 2), (NCCL, 3), *product([STAGED], [0, 1, 3]), *product([ALONE], [0, 1, 2])],
+)
 def test_every_family_of_models(way, part):
     jobs = {name: test_models.fresh(name) for name in list(test_models.JOBS)[part::4]}
+    if not HAS_CUDA:
+        jobs.pop("sparse", None)  # The stand-in has no sparse tensors.
     for job in jobs.values():
         if isinstance(job, test_models.Tokens) and way == ALONE:
             job.samples = 21  # Or a batch has no token, and an unread count then leaves zeros.
     assert_learn_alike(way, jobs)
 
 
-@pytest.mark.parametrize("part", range(4))
+@some("part", [3], [0, 1, 2])
 def test_in_micro_batches_with_the_same_bits_in_every_way(part):
     def jobs():
         sizes = {"samples": 26, "batch_size": 14, "micro_batch_size": 3}
-        return {name: test_models.fresh(name, **sizes) for name in test_models.CUT[part::4]}
+        names = [name for name in test_models.CUT[part::4] if HAS_CUDA or name != "sparse"]
+        return {name: test_models.fresh(name, **sizes) for name in names}
 
     assert_learn_alike(NCCL, jobs(), n=2)
     runs = (ALONE, 1), (STAGED, 3), (NCCL, 2)
@@ -80,6 +103,7 @@ def test_in_micro_batches_with_the_same_bits_in_every_way(part):
     same_bits(others, [first] * 2)
 
 
+@only_if_thorough
 def test_dropout_augmentation_and_meters_give_one_hash():
     runs = (ALONE, 1, 0), (STAGED, 3, 2), (NCCL, 2, 0)
     hashes = [on_gpus(way, test_bitwise.train, 0, workers, 60, n=n) for way, n, workers in runs]
@@ -99,24 +123,117 @@ def in_small_buckets(jobs, bitwise):
     return results
 
 
-@pytest.mark.parametrize(
-    "job",
-    [
-        Job(micro_batch_size=2),
-        test_overlap.Counted(micro_batch_size=2),
-        test_overlap.Counted(),
-        test_overlap.Normalised(),
-        test_overlap.TwoPasses(),
-        test_overlap.Odd(),
-        test_overlap.Routed(batch_size=12),
-        test_overlap.RoutedAndNormalised(batch_size=12),
-        test_overlap.RoutedTwice(batch_size=12),
-        test_overlap.Surprising(steps=20),
-    ],
-    ids=lambda job: type(job).__name__,
-)
-def test_buckets_leave_during_the_backward_pass(job):
-    assert_learn_alike(NCCL, {"job": job}, train=in_small_buckets)
+OVERLAPPED = [
+    test_overlap.Counted(micro_batch_size=2),
+    test_overlap.RoutedAndNormalised(batch_size=12),
+    test_overlap.Odd(),
+    Job(micro_batch_size=2),
+    test_overlap.Counted(),
+    test_overlap.Normalised(),
+    test_overlap.TwoPasses(),
+    test_overlap.Routed(batch_size=12),
+    test_overlap.RoutedTwice(batch_size=12),
+    test_overlap.Surprising(steps=20),
+]
+
+
+@some("number", range(3), range(3, len(OVERLAPPED)))
+def test_buckets_leave_during_the_backward_pass(number):
+    assert_learn_alike(NCCL, {"job": OVERLAPPED[number]}, train=in_small_buckets)
+
+
+class Shuffled(nn.Module):
+    """Its layers run in another order than that in which they were registered."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width, bias=False) for width in (5, 4, 6))
+
+    def forward(self, x):
+        for number in (2, 0, 1):
+            layer = self.layers[number]
+            x = layer(F.pad(x, (0, layer.in_features - x.shape[1]))).tanh()
+        return x[:, :2]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_each_bucket_leaves_as_soon_as_it_is_ready(is_compiled):
+    log, start = [], Accelerator.start
+
+    def spy(self, row):
+        log.append(len(row))
+        start(self, row)
+
+    class Logged(Job):
+        samples, batch_size, steps = 20, 10, 7
+
+        def model(self):
+            return Shuffled().double()
+
+        def on_rank(self, world, model, batch):
+            log.clear()
+            if is_compiled:
+                model = self.compiled = vars(self).get("compiled") or compile_(model)
+            for x, y in batch:
+                x.requires_grad_()
+                with torch.autograd.graph.saved_tensors_hooks(lambda t: t, unpack):
+                    self.loss(model, x, y).backward()
+
+    # Like inductor, it makes one node of the backward pass of all that it is given.
+    compile_ = partial(torch.compile, backend="aot_eager")
+
+    def unpack(tensor):
+        if tensor.shape == (6, 6) and "first layer" not in log:
+            log.append("first layer")
+        return tensor
+
+    def train(jobs, bitwise):
+        with mock.patch.multiple(Accelerator, start=spy, bucket_bytes=40):
+            results = train_each(jobs, bitwise)
+        assert log == [16, 25, "first layer", 36]
+        assert nn.parallel.DistributedDataParallel._get_active_ddp_module() is None
+        return results
+
+    assert_learn_alike(NCCL, {"job": Logged()}, train=train, n=2)
+
+
+class Tempered(test_overlap.Counted):
+    """It has a parameter of no dimensions, and one that reentrant checkpoints come to twice."""
+
+    def model(self):
+        model = super().model()
+        model.temperature = nn.Parameter(torch.tensor(1.5, dtype=torch.float64))
+        model.again = nn.Linear(2, 2).double()
+        return model
+
+    def loss(self, model, x, y):
+        def forward(x):
+            x = model[2](model[1](model[0](x)))
+            for _ in range(2):
+                x = checkpoint(model.again, x, use_reentrant=True)
+            return x * model.temperature
+
+        return super().loss(forward, x, y)
+
+
+@some(("way", "nbytes"), [(NCCL, 40), (ALONE, 2**20)], [(NCCL, 2**20), (STAGED, 40)])
+def test_a_count_on_the_device_weighs_every_gradient_once(way, nbytes):
+    def train(jobs, bitwise):
+        with mock.patch.object(Backend, "bucket_bytes", nbytes):
+            return train_each(jobs, bitwise)
+
+    assert_learn_alike(way, {"job": Tempered(micro_batch_size=2, steps=8)}, train=train, n=2)
+
+
+def test_a_count_tensor_serves_a_float32_parameter_of_no_dimensions():
+    def main():
+        world = abreast.init()
+        scale = world.replicate(nn.Parameter(torch.tensor(1.0)))
+        for x in next(iter(world.loader(torch.tensor([8.0, 0, 0, 0]), 4))):
+            world.backward((scale * x).mean(), count=torch.ones_like(x).sum())
+        return scale.grad.item()
+
+    assert on_gpus(NCCL, main) == [2] * 3
 
 
 class Unwaiting(test_overlap.Counted):
@@ -128,8 +245,14 @@ class Unwaiting(test_overlap.Counted):
             self.meter.add({"loss": loss}, count)
 
     def before(self, model, step):
-        if not next(model.parameters()).is_cpu:
-            torch.cuda.set_sync_debug_mode("error" if 2 < step < self.steps - 1 else "default")
+        if next(model.parameters()).is_cpu:
+            return
+        if HAS_CUDA:  # The first steps check how the loss is weighted, which reads it.
+            torch.cuda.set_sync_debug_mode("error" if 5 < step < self.steps - 1 else "default")
+        elif step <= 6:
+            self.waits = device.variable("waits").value
+        else:
+            assert device.variable("waits").value == self.waits
 
 
 class UnwaitingConcat(test_models.Contrastive):
@@ -140,11 +263,11 @@ class UnwaitingBatchNorm(test_overlap.Normalised):
     samples, batch_size, before = 24, 12, Unwaiting.before
 
 
-@pytest.mark.parametrize("way", [ALONE, NCCL])
+@some("way", [NCCL], [ALONE])
 @pytest.mark.parametrize(
     "job",
     [
-        Unwaiting(micro_batch_size=2, steps=55),
+        Unwaiting(micro_batch_size=3, steps=55 if IS_THOROUGH else 14),
         UnwaitingBatchNorm(),
         UnwaitingBatchNorm(micro_batch_size=3),
         UnwaitingConcat(),
@@ -180,7 +303,7 @@ class Scaled(test_precision.Scaled):
             return self.scaler.scale(Job.loss(self, model, x, y))
 
 
-@every_way
+@some("way", [NCCL], [ALONE, STAGED])
 @pytest.mark.parametrize(("job", "dtype"), [(Autocast, torch.bfloat16), (Scaled, torch.float16)])
 def test_mixed_precision(way, job, dtype):
     assert_learn_alike(way, {"job": job()}, tolerance=torch.finfo(dtype).eps)
@@ -197,6 +320,7 @@ class Compiled(Job):
         super().on_rank(world, self.compiled, batch)
 
 
+@needs_cuda
 @pytest.mark.parametrize("way", [ALONE, NCCL])
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_a_compiled_model(way, mode):

@@ -1,4 +1,7 @@
-"""Send CPU ranks down the code paths of GPUs. The backend is then gloo in place of NCCL."""
+"""Send CPU ranks down some code paths of GPUs, with gloo in NCCL's place.
+
+This needs no compiler, and so runs with any torch. `tests/gpu` has a device of its own.
+"""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -13,9 +16,14 @@ from abreast.runtime import readback
 @contextmanager
 def as_on_gpus():
     start, cpu = DefaultGroup.start, torch.device("cpu")
+
+    def start_on_cpu(self, *arguments):
+        start(self, *arguments)
+        return Accelerator(cpu, self._heartbeat)
+
     with (
         mock.patch.object(readback, "runs_ahead", lambda device: True),
-        mock.patch.object(DefaultGroup, "start", lambda *a: start(*a) or Accelerator(cpu)),
+        mock.patch.object(DefaultGroup, "start", start_on_cpu),
     ):
         yield
 

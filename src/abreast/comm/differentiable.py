@@ -17,7 +17,7 @@ Share = Callable[[Tensor], Tensor | None]
 
 SumOverRanks = Callable[[Scope, list[Tensor], str], list[Tensor]]
 
-_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 """One that is made outside any transform."""
 
 
@@ -104,7 +104,7 @@ class _TransformableSum(torch.autograd.Function):
 def transformable_sum(x: Tensor, add_up: Callable[[Tensor], Tensor], scope: Scope) -> Tensor:
     """Return `add_up(x)`, the sum over ranks, in a form that `torch.func` can go through."""
     scope.shares_backward = True
-    first = _ANCHOR if x.requires_grad else _ANCHOR.detach()
+    first = ANCHOR if x.requires_grad else ANCHOR.detach()
     return _TransformableSum.apply(first, x, add_up, scope)  # type: ignore[no-any-return,no-untyped-call]
 
 

@@ -51,6 +51,11 @@ class Account(NamedTuple):
     forward_pass: int
     failure: Any = None
     """The exception that keeps this rank from its call, if any."""
+    number: int = 0
+    followed: int = 0
+    """How many collectives it has made on a forecast, since the last round."""
+    started: int = 0
+    """How many buckets it has queued on its accelerator."""
 
 
 class Disagreement(Exception):

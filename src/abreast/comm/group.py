@@ -34,6 +34,7 @@ from abreast.comm.backends.shared import SharedMemory
 from abreast.comm.backends.stream import Stream
 from abreast.comm.failure import Failure, on_all_ranks
 from abreast.comm.fingerprint import CALLER, ONLOOKER, Account, Call, Disagreement
+from abreast.comm.forecast import Collective, Forecast
 from abreast.comm.gathered import Gathered
 from abreast.comm.signature import Signer
 from abreast.comm.watchdog.heartbeat import Heartbeat
@@ -77,6 +78,7 @@ class Group:
         """The backend, if all ranks share memory. That lets small sums ride in a round."""
         self.bucket_bytes = (accelerator or backend or Backend).bucket_bytes
         self._host: Any = backend
+        self._forecast = Forecast(accelerator) if accelerator else None
         self._tag = 0
         self._failure: Failure | None = None
         self._dumps_constant = lru_cache(maxsize=8)(self.signer.dumps)
@@ -245,6 +247,27 @@ class Group:
         sends = [[t] for t in shares] if self.rank == src else only(src, (), self.size)
         self.all_to_all(call, sends, only(src, [own], self.size))
 
+    def repeatable(self, call: Call, row: Tensor, gathers: bool, flag: bool) -> tuple[Tensor, bool]:
+        """Sum a row on the accelerator in place, or gather a table: if steady, with no round.
+
+        Return also whether any rank set `flag`.
+        """
+        forecast = self._forecast
+        assert forecast is not None
+        collective = Collective(call, gathers, len(row), row.dtype, flag)
+        if forecast.expects(collective):
+            self.heartbeat.call = call
+            return self.watched(forecast.follow, row), flag
+        forecast.depart()
+        messages = self._messages(call, b"", 0.0, CALLER, flag, is_repeatable=True)
+        flags = {fingerprint.flag(message.fingerprint) for message in messages}
+        return self.watched(forecast.record, collective, row, len(flags) == 1), any(flags)
+
+    def depart_from_forecast(self) -> None:
+        """Say that no `repeatable` collective comes before the next round."""
+        if self._forecast is not None:
+            self._forecast.depart()
+
     def start_all_reduce(self, row: Tensor) -> None:
         """Begin to replace `row` by its sum over ranks, on the stream. It is ready after `wait`."""
         assert self.stream is not None
@@ -279,9 +302,8 @@ class Group:
         if not tensors:
             return
         if device is not None and all(device.carries(tensor.device) for tensor in tensors):
-            device.catch_up(
-                device.started_elsewhere
-            )  # It needs its work in one order on all ranks.
+            # It needs its work in one order on all ranks.
+            device.catch_up(device.started_elsewhere)
             self.watched(operation, device, parts)
         elif all(tensor.is_cpu for tensor in tensors):
             self.watched(operation, self._host, parts)
@@ -292,9 +314,17 @@ class Group:
                 tensor.detach().copy_(copies[id(tensor)])
 
     def _messages(
-        self, call: Call, payload: bytes, amount: float, role: int, flag: bool
+        self,
+        call: Call,
+        payload: bytes,
+        amount: float,
+        role: int,
+        flag: bool,
+        is_repeatable: bool = False,
     ) -> list[Message]:
-        messages: list[Message] = self._round(call, role, flag, self._host.agree, payload, amount)
+        messages: list[Message] = self._round(
+            call, role, flag, self._host.agree, payload, amount, is_repeatable=is_repeatable
+        )
         if self._accelerator is not None:
             counts = (fingerprint.started(message.fingerprint) for message in messages)
             self._accelerator.started_elsewhere = max(counts)
@@ -320,9 +350,12 @@ class Group:
         flag: bool,
         operation: Callable[..., _Result],
         *rest: Any,
+        is_repeatable: bool = False,
     ) -> _Result:
         """Run `operation`, whose first argument is the fingerprint of `call` if there is one."""
-        heartbeat = self.heartbeat
+        heartbeat, forecast = self.heartbeat, call and self._forecast
+        if forecast and not is_repeatable:
+            forecast.end_series()
         number = heartbeat.enter(call)
         try:
             try:
@@ -340,25 +373,33 @@ class Group:
         except LinkBroke as error:
             raise heartbeat.explain(error) from None
         heartbeat.finished = number
+        if forecast:
+            forecast.followed = 0
         if heartbeat.round_ended:
             heartbeat.round_ended.emit(number)
         return result
 
     def _disagree(self, number: int, call: Call) -> NoReturn:
         """Find out what each rank was doing, and raise."""
-        heartbeat = self.heartbeat
-        own = Account(call, call_site(), heartbeat.batches, self._tag, self._failure)
+        heartbeat, forecast = self.heartbeat, self._forecast
+        own = Account(call, call_site(), heartbeat.batches, self._tag, self._failure, number)
+        if forecast:
+            own = own._replace(followed=forecast.followed, started=forecast.accelerator.started)
         payload = self.signer.dumps(own)
         messages = self._host.agree(fingerprint.neutral(self._host.size), payload, 0.0)
         accounts = self._read(messages, payload, own).by_rank()
-        heartbeat.finished = number
+        # A rank that has followed a forecast for longer has counted more collectives.
+        numbers = [account.number for account in accounts.values()]
+        heartbeat.entered = heartbeat.finished = max(numbers)
         heartbeat.disagreements += 1
+        if forecast:
+            accounts = forecast.recover(accounts)
         if self._failure is not None:
             raise _Told
         for rank, account in accounts.items():
             if account.failure is not None:
                 account.failure.raise_from(rank, f"while the others went on to {call.name}")
-        raise on_all_ranks(fingerprint.explain(number, accounts)) from None
+        raise on_all_ranks(fingerprint.explain(min(numbers), accounts)) from None
 
 
 class _Subgroup(Group):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast.comm.group import Group
-from abreast.runtime.torch_private import copy_each
+from abreast.runtime.torch_private import copy_each, zero_each
 
 Gradients = dict[int, Tensor]
 """By the parameter's number."""
@@ -56,12 +56,12 @@ class Bucket(NamedTuple):
             if is_ready and own.stride() == slots[0].stride:
                 return Packed(_real(own.as_strided((self.length,), (1,))), [own])
         row = torch.empty(self.length, dtype=self.reduce_dtype, device=self.device)
-        views, targets, sources = self._views(row), [], []
+        views, targets, sources, missing = self._views(row), [], [], []
         for slot, view in zip(slots, views, strict=True):
             gradient = gradients.get(slot.number)
             # A forecast may be of a shape that the parameter no longer has.
             if gradient is None or gradient.shape != slot.shape:
-                view.zero_()
+                missing.append(view)
                 continue
             if gradient.is_sparse or gradient.requires_grad or gradient.is_conj():
                 gradient = gradient.detach().to_dense().resolve_conj()
@@ -69,6 +69,8 @@ class Bucket(NamedTuple):
             sources.append(gradient)
         if targets:
             copy_each(targets, sources)
+        if missing:
+            zero_each(missing)
         return Packed(_real(row), views)
 
     def unpack(self, packed: Packed, divisor: float | Tensor, into: Gradients) -> None:
@@ -108,7 +110,8 @@ def layout_of(
     """Return the buckets for these parameters' gradients.
 
     An element's place in a bucket can decide the order of its sum. So the layout depends on
-    nothing but the parameters, and a run that resumes rounds as one that never stopped.
+    nothing but the parameters, and a run that resumes rounds as one that never stopped. Only
+    the order in which the buckets leave is learnt from earlier steps, and that changes no sum.
     """
     fields = [
         (n, (p := parameters[n]).shape, p.stride(), p.dtype, p.device, reduce_dtypes.get(n))
@@ -130,8 +133,7 @@ def _layout(group: Group, fields: tuple[tuple[Any, ...], ...], is_ordered: bool)
             reduce_dtype = wide(dtype)
         else:
             reduce_dtype = wanted if wanted and is_streamed and not dtype.is_complex else dtype
-        # The strides that autograd gives a gradient: the parameter's, unless it has gaps.
-        stride = torch.empty_like(torch.empty_strided(shape, stride, device="meta")).stride()
+        stride = _dense(shape, stride)
         kind = is_streamed, dtype, reduce_dtype, device
         # Packing a large one would cost more than a call of its own.
         is_alone = not is_streamed and total > most and shape.numel() * dtype.itemsize >= most // 2
@@ -149,6 +151,29 @@ def _layout(group: Group, fields: tuple[tuple[Any, ...], ...], is_ordered: bool)
     digest = zlib.crc32(repr([field[:4] for field in fields]).encode())
     is_on_cpu = all(field[4].type == "cpu" for field in fields)
     return Layout(tuple(buckets[True]), tuple(buckets[False]), digest, total, is_on_cpu)
+
+
+def one_bucket_each(gradients: Gradients) -> tuple[Bucket, ...]:
+    """Return a bucket for each dtype and device of these dense gradients, whatever its size."""
+    return _by_kind(
+        tuple([(n, g.shape, g.stride(), g.dtype, g.device) for n, g in gradients.items()])
+    )
+
+
+@lru_cache(maxsize=256)
+def _by_kind(fields: tuple[tuple[Any, ...], ...]) -> tuple[Bucket, ...]:
+    slots: dict[tuple[torch.dtype, torch.device], list[Slot]] = {}
+    lengths: dict[tuple[torch.dtype, torch.device], int] = {}
+    for number, shape, stride, dtype, device in fields:
+        start = lengths.get(kind := (dtype, device), 0)
+        slots.setdefault(kind, []).append(Slot(number, shape, _dense(shape, stride), start))
+        lengths[kind] = start + shape.numel()
+    return tuple(Bucket(tuple(slots[kind]), lengths[kind], kind[0], *kind) for kind in slots)
+
+
+def _dense(shape: torch.Size, stride: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the strides that autograd gives a gradient: the parameter's, unless it has gaps."""
+    return torch.empty_like(torch.empty_strided(shape, stride, device="meta")).stride()
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -40,7 +40,7 @@ from abreast.grad.layout import (
 from abreast.grad.overlap import Overlap
 from abreast.grad.row_sparse import Masks, RowBucket, RowSparse
 from abreast.grad.tree import Subtree
-from abreast.runtime.torch_private import add_each
+from abreast.runtime.torch_private import add_each, multiply_each
 
 _SPARSE = Call("the exchange of gradients")
 
@@ -56,6 +56,8 @@ class Offer(NamedTuple):
     """With a fixed order, which micro-batches each of its terms covers."""
     is_spoiled: bool = False
     """Whether a bucket that left early must be sent again."""
+    readiness: tuple[int, ...] = ()
+    """The order in which the buckets were ready, while that is being learnt."""
 
 
 @dataclass(slots=True)
@@ -118,7 +120,9 @@ class Reducer:
             work.unchecked = row_sparse.without_zeros(terms, work.masks)
         if arena and len(layout.direct) == 1 and not work.masks:
             _choose_riders(work, layout.direct[0], arena)
-        return Offer(tuple(dense), sparse, layout.digest, work.subtrees or (), is_spoiled)
+        readiness = self.overlap.readiness() if self.overlap is not None else ()
+        subtrees = work.subtrees or ()
+        return Offer(tuple(dense), sparse, layout.digest, subtrees, is_spoiled, readiness)
 
     def attach(self, work: Reduction) -> None:
         """Let a small gradient ride in the next round."""
@@ -185,7 +189,9 @@ class Reducer:
         pending: list[Packed] = []
         if self.overlap is not None:
             is_spoiled = any(offer.is_spoiled for offer in offers.values)
-            pending = self.overlap.review(() if must_wait else layout.streamed, is_spoiled)
+            readiness = next((offer.readiness for offer in offers.values if offer.readiness), ())
+            streamed = () if must_wait else layout.streamed
+            pending = self.overlap.review(streamed, is_spoiled, readiness)
         pending = pending or [overlap.start(group, b, terms[0], scale) for b in layout.streamed]
 
         for bucket in direct:
@@ -193,8 +199,8 @@ class Reducer:
             bucket.unpack(self._sum(work, bucket, packed, order, ahead[0]), ahead[1], sums)
         if pending:
             group.wait()
-            for streamed in layout.streamed:
-                streamed.unpack(pending.pop(0), later, sums)
+            for bucket in layout.streamed:
+                bucket.unpack(pending.pop(0), later, sums)
 
     def _sum(
         self,
@@ -302,12 +308,10 @@ def _by_itself(work: Reduction, divisor: float | Tensor) -> Gradients:
         total = tree.fold(zip(work.subtrees, work.terms, strict=True), add_gradients)
         return {n: _like(work.parameters[n], _scaled(g, work.scale)) for n, g in total.items()}
     own = work.terms[0] if work.terms else {}
-    if isinstance(divisor, Tensor):
-        return {
-            n: divide(g if work.scale == 1 else g.mul_(work.scale), divisor) for n, g in own.items()
-        }
     scale = work.scale / divisor
-    return own if scale == 1 else {number: gradient.mul_(scale) for number, gradient in own.items()}
+    if isinstance(scale, Tensor) or scale != 1:
+        multiply_each(list(own.values()), scale)
+    return own
 
 
 def _union(offers: Gathered[Offer]) -> tuple[Sequence[int], Sequence[int]]:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from abreast.comm.gathered import Gathered
 from abreast.comm.scope import Scope
 from abreast.errors import call_site
-from abreast.model import normalise, running
+from abreast.model import compiled_norm, fused, normalise, running
 from abreast.model.hooks import Hook
 from abreast.pieces import Loop
 from abreast.runtime.torch_private import BatchNorm
@@ -56,6 +56,10 @@ class _Layer:
     name: str
     is_synchronised: bool
 
+    @cached_property
+    def label(self) -> str:
+        return f"{self.name} (#{self.number})".lstrip()
+
 
 class _InCopies(Hook):
     """A deep copy of a layer is plain, so it must not run where the ranks have different rows."""
@@ -69,8 +73,8 @@ class _InCopies(Hook):
 
 
 class BatchNorms:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+    def __init__(self, scope: Scope, bitwise: bool) -> None:
+        self._scope, self._bitwise = scope, bitwise
         self._layers: weakref.WeakKeyDictionary[Any, _Layer] = weakref.WeakKeyDictionary()
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._added = 0
@@ -148,7 +152,7 @@ class BatchNorms:
         module, loop, piece = self._active[-1], self._scope.loop, self._scope.piece
         layer = self._layers[module]
         if given.training and layer.is_synchronised and self._scope.group.size > 1:
-            return normalise.across_ranks(self._scope, given)
+            return self._synchronised(given)(self._scope, layer.label, given)
         is_own = given.running_mean is not None and given.running_mean is module.running_mean
         if given.training and is_own and loop is not None and loop.micro_batch_size:
             assert piece is not None
@@ -157,6 +161,14 @@ class BatchNorms:
             self._observations.add(piece.number, layer.number, momentum, *observed)
             return output
         return F.batch_norm(*given)
+
+    def _synchronised(self, given: normalise.Arguments) -> Callable[..., Tensor]:
+        # The compiled kernels round otherwise than torch's, and not every installation has them.
+        if not self._bitwise and compiled_norm.can_take(self._scope, given):
+            return compiled_norm.across_ranks
+        if fused.can_take(self._scope, given.input):
+            return fused.across_ranks
+        return normalise.across_ranks
 
     def report(self, loop: Loop | None) -> Statistics | None:
         waves, scope = self._observations.waves(), self._scope

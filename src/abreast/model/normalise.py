@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abreast.comm import differentiable
+from abreast.comm.fingerprint import Call
+from abreast.comm.leaves import describe_tensor
 from abreast.comm.reductions import reduce, sum_in_place
 from abreast.comm.scope import Scope
 from abreast.runtime.torch_private import channel_moments, channel_sums, in_transform
 
-_FORWARD, _BACKWARD = "BatchNorm's forward pass", "BatchNorm's backward pass"
+FORWARD, BACKWARD = "BatchNorm's forward pass", "BatchNorm's backward pass"
+_SAME_LAYERS = "Every rank must go through the same BatchNorm layers in the same order."
 
 
 class Arguments(NamedTuple):
@@ -28,8 +32,12 @@ class Arguments(NamedTuple):
     momentum: float = 0.1
     eps: float = 1e-5
 
+    def wants_gradient(self) -> bool:
+        tensors = self.input, self.weight, self.bias
+        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
-class _Statistics(NamedTuple):
+
+class Statistics(NamedTuple):
     """Each channel's, over the rows of all ranks that share the forward pass."""
 
     rows: Tensor
@@ -38,31 +46,42 @@ class _Statistics(NamedTuple):
     variance: Tensor
 
 
-def across_ranks(scope: Scope, given: Arguments) -> Tensor:
+def across_ranks(scope: Scope, layer: str, given: Arguments) -> Tensor:
     """Normalise by the statistics of the rows of all ranks that share this forward pass."""
     if in_transform():
         return _of_plain_parts(scope, given)
     x = given.input
     is_tracked = torch.is_grad_enabled()
-    whole, is_wanted = _statistics(scope, x.detach(), is_tracked and x.requires_grad)
+    # A forecast needs all ranks to want the same, and weights are trained on all or on none.
+    is_forecast = not x.is_cpu and scope.group.stays_on(x.device)
+    wants = given.wants_gradient() if is_forecast else is_tracked and x.requires_grad
+    whole, is_wanted = _statistics(scope, layer, x.detach(), wants)
     if given.running_mean is not None and given.running_var is not None:
         blend(given.running_mean, whole.mean, given.momentum)
         blend(given.running_var, whole.variance * (whole.rows / (whole.rows - 1)), given.momentum)
+    return by_statistics(scope, layer, given, whole, is_wanted)
+
+
+def by_statistics(
+    scope: Scope, layer: str, given: Arguments, whole: Statistics, is_wanted: bool
+) -> Tensor:
+    """`is_wanted` says whether any rank wants a gradient through the statistics."""
+    x, is_tracked = given.input, torch.is_grad_enabled()
     weight, bias = (t if t is None else t.to(whole.mean.dtype) for t in (given.weight, given.bias))
     if not (is_wanted and is_tracked):  # For the weights' gradients, statistics are constants.
         return F.batch_norm(x, whole.mean, whole.variance, weight, bias, eps=given.eps)
     scope.shares_backward = True
-    plan = scope, whole, given.eps
+    plan = scope, layer, whole, given.eps
     return _Normalise.apply(plan, differentiable.anchor(), x, weight, bias)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def _of_plain_parts(scope: Scope, given: Arguments) -> Tensor:
     """The same, more slowly, of operations that `torch.func` can go through."""
     x, over = given.input, _row_dimensions(given.input)
-    rows = reduce(scope, x.numel() // x.shape[1], "sum", name=_FORWARD)
-    mean = reduce(scope, x.sum(over), "sum", name=_FORWARD) / rows
+    rows = reduce(scope, x.numel() // x.shape[1], "sum", name=FORWARD)
+    mean = reduce(scope, x.sum(over), "sum", name=FORWARD) / rows
     centred = x - _along(x, mean)
-    variance = reduce(scope, centred.square().sum(over), "sum", name=_FORWARD) / rows
+    variance = reduce(scope, centred.square().sum(over), "sum", name=FORWARD) / rows
     if given.running_mean is not None and given.running_var is not None:
         unbiased = variance * rows / (rows - 1)
         for running, seen in ((given.running_mean, mean), (given.running_var, unbiased)):
@@ -72,25 +91,55 @@ def _of_plain_parts(scope: Scope, given: Arguments) -> Tensor:
     return result if given.bias is None else result + _along(x, given.bias)
 
 
-def _statistics(scope: Scope, x: Tensor, wants_gradient: bool) -> tuple[_Statistics, bool]:
+def on_device(
+    scope: Scope, name: str, layer: str, row: Tensor, gathers: bool = False, flag: bool = False
+) -> tuple[Tensor, bool]:
+    """Do `Group.repeatable` for a layer."""
+    call = _call(name, layer, row.dtype, row.shape)
+    return scope.enter(name, spans_pass=True).repeatable(call, row, gathers, flag)
+
+
+@lru_cache(maxsize=4096)
+def _call(name: str, layer: str, dtype: torch.dtype, shape: torch.Size) -> Call:
+    facts = ("the layer", layer), ("its statistics", describe_tensor(dtype, shape))
+    return Call(name, facts, _SAME_LAYERS)
+
+
+def _sum(
+    scope: Scope, name: str, layer: str, totals: Tensor, scale: float, flag: bool = False
+) -> bool:
+    """Sum `scale` times `totals` in place. Return whether any rank set `flag`."""
+    if totals.is_cpu or not scope.group.stays_on(totals.device):
+        return sum_in_place(scope, name, totals, scale, flag)
+    return on_device(scope, name, layer, totals.mul_(scale).view(-1), flag=flag)[1]
+
+
+def _statistics(
+    scope: Scope, layer: str, x: Tensor, wants_gradient: bool
+) -> tuple[Statistics, bool]:
     """Return them, and whether any rank wants the gradient of its `x`."""
-    own_count, dtype = x.numel() // x.shape[1], torch.promote_types(x.dtype, torch.float32)
-    own_mean, own_variance = _own_moments(x, dtype)
-    # E[x²] - E[x]² loses twice the digits that x - E[x] does. So it takes twice the precision,
-    # or where there is no more to be had, a second round.
-    wide = dtype if x.is_mps else torch.float64
-    means = own_mean.to(wide)
-    totals = torch.cat([means.new_ones(1), means, torch.addcmul(own_variance, means, means)])
-    is_wanted = sum_in_place(scope, _FORWARD, totals, own_count, wants_gradient)
+    own_count, (totals, own_mean, own_variance) = x.numel() // x.shape[1], own_totals(x)
+    dtype = own_mean.dtype
+    is_wanted = _sum(scope, FORWARD, layer, totals, own_count, wants_gradient)
     count = totals[0]
     mean, square = (totals[1:] / count).chunk(2)
-    if wide != dtype:
+    if totals.dtype != dtype:
         variance = torch.addcmul(square, mean, mean, value=-1).clamp_(min=0)
     else:
         variance = own_variance + (own_mean - mean).square()
-        sum_in_place(scope, _FORWARD, variance, own_count)
+        _sum(scope, FORWARD, layer, variance, own_count)
         variance /= count
-    return _Statistics(count, mean.to(dtype), variance.to(dtype)), is_wanted
+    return Statistics(count, mean.to(dtype), variance.to(dtype)), is_wanted
+
+
+def own_totals(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a row of 1 and each channel's E[x] and E[x²]; and its mean and variance."""
+    mean, variance = _own_moments(x, torch.promote_types(x.dtype, torch.float32))
+    # E[x²] - E[x]² loses twice the digits that x - E[x] does. So it takes twice the precision,
+    # or where there is no more to be had, a second round.
+    means = mean if x.is_mps else mean.double()
+    totals = torch.cat([means.new_ones(1), means, torch.addcmul(variance, means, means)])
+    return totals, mean, variance
 
 
 def _own_moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -110,57 +159,56 @@ class _Normalise(torch.autograd.Function):
     def forward(
         ctx: Any, plan: Any, anchor: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None
     ) -> Tensor:
-        ctx.plan = _, whole, eps = plan
+        ctx.plan = _, _, whole, eps = plan
         ctx.save_for_backward(x, weight)
         return F.batch_norm(x, whole.mean, whole.variance, weight, bias, eps=eps)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (scope, whole, eps), (x, weight) = ctx.plan, ctx.saved_tensors
-        derive = _differentiable_gradients if torch.is_grad_enabled() else _quick_gradients
-        gradient_scale = differentiable.scale_at(scope, ctx)
-        found = zip(
-            derive(scope, gradient_scale, gradient, x, weight, whole, eps),
-            ctx.needs_input_grad[2:],
-            strict=True,
-        )
-        return None, None, *(result if is_needed else None for result, is_needed in found)
+        (scope, layer, whole, eps), (x, weight) = ctx.plan, ctx.saved_tensors
+        scale, needs = differentiable.scale_at(scope, ctx), ctx.needs_input_grad[2:]
+        if torch.is_grad_enabled():
+            found = differentiable_gradients(scope, scale, gradient, x, weight, whole.rows, eps)
+        else:
+            found = _quick_gradients(scope, layer, scale, gradient, x, weight, whole, eps)
+        return None, None, *(g if yes else None for g, yes in zip(found, needs, strict=True))
 
 
 def _quick_gradients(
     scope: Scope,
+    layer: str,
     gradient_scale: float,
     gradient: Tensor,
     x: Tensor,
     weight: Tensor | None,
-    whole: _Statistics,
+    whole: Statistics,
     eps: float,
 ) -> tuple[Tensor, ...]:
     """Return those of the input, the weight and the bias."""
     scale = torch.rsqrt(whole.variance + eps)
     own = channel_sums(gradient, x, whole.mean, scale) if x.numel() else [scale * 0] * 2
     totals, gain = torch.stack(own), scale if weight is None else scale * weight
-    sum_in_place(scope, _BACKWARD, totals, gradient_scale)
+    _sum(scope, BACKWARD, layer, totals, gradient_scale)
     slope, offset = totals.mul_(gain).div_(whole.rows * -gradient_scale)
     through_statistics = F.batch_norm(x, whole.mean, whole.variance, slope, offset, eps=eps)
     return through_statistics.addcmul_(gradient, _along(x, gain)), *own
 
 
-def _differentiable_gradients(
+def differentiable_gradients(
     scope: Scope,
     gradient_scale: float,
     gradient: Tensor,
     x: Tensor,
     weight: Tensor | None,
-    whole: _Statistics,
+    rows: Tensor | float,
     eps: float,
 ) -> tuple[Tensor, ...]:
     """The same, of parts that autograd can go through again, to any order."""
 
     def mean_of(own_sum: Tensor) -> Tensor:
-        return _along(x, reduce(scope, own_sum, "sum", name=_BACKWARD) / whole.rows)
+        return _along(x, reduce(scope, own_sum, "sum", name=BACKWARD) / rows)
 
-    over, wide = _row_dimensions(x), x.to(whole.mean.dtype)
+    over, wide = _row_dimensions(x), x.to(torch.promote_types(x.dtype, torch.float32))
     centred = wide - mean_of(wide.sum(over))
     scale = torch.rsqrt(mean_of(centred.square().sum(over)) + eps)
     normalised = centred * scale

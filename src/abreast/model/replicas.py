@@ -23,7 +23,7 @@ class Replicas:
     def __init__(self, scope: Scope, bitwise: bool) -> None:
         self._scope, self._bitwise = scope, bitwise
         self.parameters = Parameters(scope)
-        self.norms = BatchNorms(scope)
+        self.norms = BatchNorms(scope, bitwise)
         self.buffers = Buffers(scope, bitwise)
         self.added = 0
         """How often `add` has been called with a model."""

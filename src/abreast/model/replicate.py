@@ -49,11 +49,10 @@ def move_and_copy(
 ) -> dict[str, Tensor]:
     """Move a module or a parameter to the device, copy rank 0's values, return its parameters."""
     _refuse_the_unfit(model, sync_batch_norm)
+    _move(model, scope.device)
     if isinstance(model, Tensor):
-        model.data = model.data.to(scope.device)
         parameters, buffers = {"parameter": model}, {}
     else:
-        model.to(scope.device)
         parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
     tensors = {name: t for name, t in (parameters | buffers).items() if is_plain(t)}
     facts = tuple((name, describe(tensor)) for name, tensor in tensors.items())
@@ -68,6 +67,22 @@ def move_and_copy(
         for group in _groups(list(tensors.values())):
             _copy_from_main(scope, group)
     return parameters
+
+
+def _move(model: Tensor | nn.Module, device: torch.device) -> None:
+    """Each parameter stays the same object, so that ties and optimizers hold."""
+    parameters = [model] if isinstance(model, Tensor) else list(model.parameters())
+    for parameter in (p for p in parameters if p.device != device):
+        try:
+            parameter.new_empty(0).data = parameter.new_empty(0, device=device)
+        except RuntimeError:  # A vendor's tensors are of a type of their own. `to` makes new ones.
+            moved = parameter.data.to(device).as_subclass(type(parameter))
+            vars(moved).update(vars(parameter))
+            torch.utils.swap_tensors(parameter, moved.requires_grad_(parameter.requires_grad))
+    if isinstance(model, Tensor):
+        model.data = model.data.to(device)
+    else:
+        model.to(device)
 
 
 def _refuse_the_unfit(model: Any, sync_batch_norm: bool) -> None:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import torch
+import torch.distributed as dist
 
 from abreast.errors import ConfigError
-
-_BACKENDS = {"cuda": "nccl", "xpu": "xccl", "hpu": "hccl", "npu": "hccl"}
 
 
 def parse_device(typed: str | int | torch.device | None) -> torch.device | None:
@@ -24,12 +23,16 @@ def parse_device(typed: str | int | torch.device | None) -> torch.device | None:
         ) from None
 
 
+def is_accelerator(device: torch.device) -> bool:
+    """MPS does not count: it has no float64 and no streams, and there is one for all ranks."""
+    return device.type not in ("cpu", "meta", "mps")
+
+
 def choose_device(wanted: torch.device | None, local_rank: int) -> torch.device:
     """Return this rank's device, and make it the current one."""
     if wanted is None:
-        # Not MPS unless asked for: it has no float64, and there is one for all ranks.
         found = torch.accelerator.current_accelerator(check_available=True)
-        wanted = found if found is not None and found.type in _BACKENDS else torch.device("cpu")
+        wanted = found if found is not None and is_accelerator(found) else torch.device("cpu")
     if wanted.type == "cpu":
         return torch.device("cpu")
     module = getattr(torch, wanted.type, None)
@@ -47,22 +50,22 @@ def choose_device(wanted: torch.device | None, local_rank: int) -> torch.device:
 def device_in_use() -> torch.device | None:
     """Return the current accelerator, if the program has begun to use one."""
     found = torch.accelerator.current_accelerator()
-    if (
-        found is None
-        or found.type not in _BACKENDS
-        or not getattr(torch, found.type).is_initialized()
-    ):
+    if found is None or not is_accelerator(found):
+        return None
+    if not getattr(torch.get_device_module(found), "is_initialized", bool)():
         return None
     return torch.device(found.type, torch.accelerator.current_device_index())
 
 
 def backend_for(device: torch.device) -> str | None:
-    """Return the backend that reduces on `device` itself, if there is one."""
-    return _BACKENDS.get(device.type)
+    """Return the backend that reduces on `device` itself, if this torch has one."""
+    name = dist.Backend.default_device_backend_map.get(device.type)
+    if name is None or name in ("gloo", "fake") or not dist.is_backend_available(name):
+        return None
+    return name
 
 
 def identify(device: torch.device) -> str:
     """Name the hardware, since with CUDA_VISIBLE_DEVICES every rank may call its own `cuda:0`."""
-    if device.type == "cuda":
-        return str(torch.cuda.get_device_properties(device).uuid)
-    return str(device)
+    describe = getattr(getattr(torch, device.type, None), "get_device_properties", None)
+    return str(getattr(describe and describe(device), "uuid", device))

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from abreast.runtime.device import is_accelerator
+
 
 @cache
 def runs_ahead(device: torch.device) -> bool:
     """Say whether the host runs ahead of `device`, so that reading a value there stalls it."""
-    return device.type in ("cuda", "xpu")
+    return is_accelerator(device)
+
+
+def progress_of(device: torch.device) -> Callable[[], bool]:
+    """Return a function that says whether `device` is through with what is queued on it now."""
+    if not is_accelerator(device):
+        return lambda: True
+    return torch.accelerator.current_stream(device).record_event().query
 
 
 class Readback:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache, reduce
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -49,9 +50,12 @@ def _one_by_one(method: Callable[..., object]) -> Callable[..., object]:
 
 _copy = _find("_foreach_copy_", _one_by_one(Tensor.copy_))
 _add = _find("_foreach_add_", _one_by_one(Tensor.add_))
+_multiply = _find("_foreach_mul_", _one_by_one(Tensor.mul_))
+_zero = _find("_foreach_zero_", lambda tensors: [tensor.zero_() for tensor in tensors])
 _norm = _find("_foreach_norm", _one_by_one(torch.linalg.vector_norm))
 _queue_callback = _find("autograd.Variable._execution_engine.queue_callback")
 _batch_norm_backward = _find("ops.aten.native_batch_norm_backward.default")
+_SYNC_KERNELS = "stats", "gather_stats_with_counts", "elemt", "backward_reduce", "backward_elemt"
 _will_execute = _find("_C._will_engine_execute_node")
 
 backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id")
@@ -124,6 +128,25 @@ def add_each(targets: Sequence[Tensor], terms: list[Tensor] | int) -> None:
         _add(list(targets), terms)
 
 
+def multiply_each(targets: Sequence[Tensor], factor: float | Tensor) -> None:
+    """Multiply many tensors in place, in one call for each dtype and device."""
+    kinds: dict[tuple[torch.dtype, torch.device, bool], list[Tensor]] = {}
+    for target in targets:
+        kinds.setdefault((target.dtype, target.device, target.is_sparse), []).append(target)
+    for (dtype, device, is_sparse), alike in kinds.items():
+        own = factor
+        if isinstance(factor, Tensor):  # CUDA takes one launch only if it has their dtype.
+            own = factor.to(device, torch.promote_types(dtype, torch.float32))
+        # The CPU gains nothing, and in 16 bits would round the factor first.
+        (_one_by_one(Tensor.mul_) if is_sparse or device.type == "cpu" else _multiply)(alike, own)
+
+
+def zero_each(targets: Sequence[Tensor]) -> None:
+    """Fill many dense tensors with zeros in one call."""
+    if targets:
+        _zero(list(targets))
+
+
 def largest_of_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Return the largest magnitude in each of many tensors, or NaN, in one call."""
     return _norm(list(tensors), torch.inf) if tensors else ()
@@ -142,6 +165,29 @@ def channel_sums(gradient: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> li
     kernel = _batch_norm_backward
     # The first `scale` stands in for weights, which set only the result's dtype.
     return list(kernel(gradient, x, scale, None, None, mean, scale, True, 0.0, wanted)[1:])
+
+
+sync_kernels = SimpleNamespace(**{name: _find(f"batch_norm_{name}") for name in _SYNC_KERNELS})
+"""The kernels of `SyncBatchNorm`, less their prefix `batch_norm_`."""
+
+
+@cache
+def has_sync_kernels(device_type: str) -> bool:
+    try:
+        key = _find("_C._dispatch_key_for_device")(device_type)
+        has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
+        return all(has_kernel(f"aten::batch_norm_{name}", key) for name in _SYNC_KERNELS)
+    except (AbreastError, RuntimeError):
+        return False
+
+
+def abort_process_groups() -> None:
+    """End the collectives of all of torch's groups, whether or not they are through."""
+    _find("distributed.distributed_c10d._abort_process_group", _abort_default_group)()
+
+
+def _abort_default_group() -> None:
+    _find("distributed.group.WORLD.abort")()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -163,6 +209,15 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
         return module._buffers
     except AttributeError:
         raise _lacks("Module._buffers") from None
+
+
+def split_compiled_graphs(bucket_bytes: int | None) -> None:
+    """Have `torch.compile` cut what it compiles from now on at each bucket, as it does for DDP.
+
+    A whole graph gives all its gradients at once, when it is through. None ends this.
+    """
+    like_ddp: Any = bucket_bytes and SimpleNamespace(bucket_bytes_cap=bucket_bytes)
+    torch.nn.parallel.DistributedDataParallel._active_ddp_module = like_ddp
 
 
 def rebuild_buckets(model: torch.nn.parallel.DistributedDataParallel) -> None:

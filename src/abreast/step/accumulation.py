@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from abreast.grad.layout import Gradients
-from abreast.runtime.torch_private import add_each, gradient_version
+from abreast.runtime.torch_private import (
+    add_each,
+    copy_each,
+    gradient_version,
+    multiply_each,
+    zero_each,
+)
 
 
 class Accumulation:
@@ -39,8 +45,15 @@ class Accumulation:
     def _stand_in(self) -> None:
         # Zeros rather than None, so that clearing the earlier gradient shows.
         with torch.inference_mode(False):
-            for number, earlier in self._earlier.items():
-                self.parameters[number].grad = zeros = torch.zeros_like(earlier)
+            blanks = {
+                number: torch.zeros_like(earlier)
+                if earlier.is_sparse
+                else torch.empty_like(earlier)
+                for number, earlier in self._earlier.items()
+            }
+            zero_each([blank for blank in blanks.values() if not blank.is_sparse])
+            for number, zeros in blanks.items():
+                self.parameters[number].grad = zeros
                 self._marks[number] = zeros, gradient_version(zeros)
 
     def record(self, number: int, gradient: Tensor) -> None:
@@ -83,8 +96,10 @@ class Accumulation:
     def rescale(self, scale: float) -> None:
         """Express what has been added so far on another scale."""
         if self.used and scale != self.scale:
-            for number, gradient in self.gradients().items():
-                self.parameters[number].grad = gradient.mul_(self.scale / scale)
+            gradients = self.gradients()
+            multiply_each(list(gradients.values()), self.scale / scale)
+            for number, gradient in gradients.items():
+                self.parameters[number].grad = gradient
                 self._marks[number] = gradient, gradient_version(gradient)
         self.scale = scale
 
@@ -133,6 +148,7 @@ class Accumulation:
             parameters[number].grad = earlier
         if targets:
             add_each(targets, terms)
+            targets, terms = [], []
         for number, gradient in gradients.items():
             now = parameters[number].grad
             if now is gradient:
@@ -140,7 +156,10 @@ class Accumulation:
             if self._sets_aside or now is None or now.requires_grad or now.is_sparse:
                 parameters[number].grad = gradient
             else:  # The user may hold on to that very tensor, as under DDP.
-                now.copy_(gradient.to_dense())
+                targets.append(now)
+                terms.append(gradient.to_dense())
+        if targets:
+            copy_each(targets, terms)
 
     def abort(self) -> None:
         """Leave in `.grad` what was set aside."""

@@ -36,7 +36,7 @@ from abreast.grad.tree import Subtree, Tree
 from abreast.model.replicas import Replicas
 from abreast.pieces import Loop, Piece
 from abreast.runtime import readback
-from abreast.step import refusals, weighting
+from abreast.step import refusals, unread, weighting
 from abreast.step.accumulation import Accumulation
 from abreast.step.audit import Audit
 from abreast.step.health import Health
@@ -270,9 +270,8 @@ class Step:
             self._unread_counts.append(count.detach().reshape(()).to(torch.float64, copy=True))
             scale = accumulation.scale if accumulation.used else 1.0
             factor = self._unread_counts[-1] / scale
-            run = partial(
-                weighting.run_backward_unread, loss, factor, accumulation.parameters.values()
-            )
+            replicated = self._context.replicas.parameters
+            run = partial(unread.run_backward, loss, factor, replicated, accumulation.parameters)
         else:
             self._note_backward(count := as_count(count))
             current = accumulation.scale if accumulation.used else None

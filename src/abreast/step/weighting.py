@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -49,30 +49,6 @@ def run_backward(loss: Tensor, scale: float | Tensor, **options: Any) -> None:
         handles = [node.register_hook(scrub) for node in upstream(loss.grad_fn)]
     try:
         loss.backward(None if scale == 1 else torch.full_like(loss, scale), **options)
-    finally:
-        for handle in handles:
-            handle.remove()
-
-
-def run_backward_unread(
-    loss: Tensor, scale: Tensor, parameters: Iterable[Tensor], **options: Any
-) -> None:
-    """Like `run_backward`, for a scale that only the device knows, and that may be 0 or large.
-
-    It is applied where the gradient reaches `parameters`, so float16 activations never see it.
-    """
-    is_empty = scale == 0
-
-    def weigh(gradient: Tensor | None) -> Tensor | None:
-        if gradient is None:
-            return None
-        if gradient.is_sparse:
-            return torch.zeros_like(gradient) if is_empty else gradient * scale.item()
-        return (gradient * scale.to(gradient.device)).masked_fill_(is_empty.to(gradient.device), 0)
-
-    handles = [p.register_hook(weigh) for p in parameters if p.requires_grad]
-    try:
-        loss.backward(**options)
     finally:
         for handle in handles:
             handle.remove()

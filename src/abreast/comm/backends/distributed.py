@@ -29,6 +29,8 @@ from abreast.comm.backends import (
 )
 from abreast.comm.backends.stream import Stream
 from abreast.comm.codec import as_bytes, from_raw, raw
+from abreast.comm.watchdog.heartbeat import Heartbeat
+from abreast.runtime.readback import progress_of
 from abreast.runtime.torch_private import copy_each
 
 # Every round opens with one frame from each rank. Its size never varies, since gloo aborts or
@@ -51,6 +53,8 @@ class Distributed(Backend):
     """Fits lists of tensors of any sizes to four of torch's collectives."""
 
     device: torch.device
+    alignment = 1
+    """It is quickest on rows of a multiple of this many bytes."""
 
     @abstractmethod
     def _all_reduce(self, tensor: Tensor, op: Any) -> None: ...
@@ -74,12 +78,16 @@ class Distributed(Backend):
             target.masked_fill_(is_nan, torch.nan)
 
     def all_gather(self, parts: Parts) -> None:
-        step = max(_GATHERED_BYTES // sum(map(bool, parts)), 4096)
+        most = max(_GATHERED_BYTES // sum(map(bool, parts)), 4096)
+        # In equal portions: a short last one would be uneven, and take a broadcast from each rank.
+        longest = max(sum(tensor.nbytes for tensor in theirs) for theirs in parts)
+        step = _round_up(longest // (longest // most + 1) + 1, 4096)
         for portions in zip_longest(*(_portions(theirs, step) for theirs in parts), fillvalue=()):
             lengths = [sum(map(len, pieces)) for pieces in portions]
             if max(lengths) * self.size <= sum(lengths) * (1 + _MOST_PADDING):
-                table = self._empty(self.size * max(lengths)).view(self.size, -1)
-                own = self._join(portions[self.rank], max(lengths))
+                width = _round_up(max(lengths), self.alignment)
+                table = self._empty(self.size * width).view(self.size, -1)
+                own = self._join(portions[self.rank], width)
                 self._all_gather(table, own)
                 self._split(list(table), portions)
                 continue
@@ -127,6 +135,10 @@ class Distributed(Backend):
             copy_each(targets, sources)
 
 
+def _round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
 def _portions(tensors: Sequence[Tensor], step: int) -> Iterator[list[Tensor]]:
     """Cut tensors into lists of rows of bytes, each list but the last of `step` bytes in all."""
     portion, room = [], step
@@ -149,35 +161,52 @@ class Accelerator(Distributed, Stream):
     """
 
     name = "torch"
+    alignment = 16
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, heartbeat: Heartbeat) -> None:
         Distributed.__init__(self, dist.get_rank(), dist.get_world_size())
         Stream.__init__(self)
-        self.device = device
+        self.device, self._heartbeat = device, heartbeat
         self._pending: list[Any] = []
 
     def carries(self, device: torch.device) -> bool:
         return device == self.device
 
     def start(self, row: Tensor) -> None:
-        self._pending.append(dist.all_reduce(row, async_op=True))
+        self._heartbeat.queue(_never)
+        self._pending.append(work := dist.all_reduce(row, async_op=True))
+        self._heartbeat.queue(work.is_completed)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, []
-        for work in pending:
-            work.wait()
+        self._queue(lambda: [work.wait() for work in pending])
+
+    def table_of(self, row: Tensor) -> Tensor:
+        """Return every rank's row, one under the other."""
+        table = row.new_empty(self.size, len(row))
+        self._all_gather(table, row)
+        return table
 
     def _all_reduce(self, tensor: Tensor, op: Any) -> None:
-        dist.all_reduce(tensor, op)
+        self._queue(dist.all_reduce, tensor, op)
 
     def _broadcast(self, tensor: Tensor, src: int) -> None:
-        dist.broadcast(tensor, src)
+        self._queue(dist.broadcast, tensor, src)
 
     def _all_gather(self, table: Tensor, own: Tensor) -> None:
-        all_gather_into_one(table.view(-1), own)
+        self._queue(all_gather_into_one, table.view(-1), own)
 
     def _all_to_all(self, received: Tensor, sent: Tensor, *lengths: list[int]) -> None:
-        dist.all_to_all_single(received, sent, lengths[0], lengths[1])
+        self._queue(dist.all_to_all_single, received, sent, *lengths)
+
+    def _queue(self, collective: Callable[..., object], *arguments: Any) -> None:
+        self._heartbeat.queue(_never)  # The call itself blocks when the device's queue is full.
+        collective(*arguments)
+        self._heartbeat.queue(progress_of(self.device))
+
+
+def _never() -> bool:
+    return False
 
 
 # Later releases of torch renamed it.

@@ -31,6 +31,10 @@ class Stream(ABC):
         """The most that any rank had started at the last round."""
         self.catch_up: Callable[[int], None] = lambda started: None
         """Set by whoever starts the sums: start them, ready or not, until there are this many."""
+        self.plan: object = None
+        """Set by the same: which sums are to start before the next report. Equal on all ranks."""
+        self.held_from: int | None = None
+        """With this many started, further ones must wait for another collective to go first."""
 
     @abstractmethod
     def carries(self, device: torch.device) -> bool:

@@ -103,6 +103,8 @@ def see_self(heartbeat: Heartbeat) -> Sighting:
         return Sighting("waiting", f"waiting in {heartbeat.call.name} at {site}")
     if call := _wait_in_torch(heartbeat, frame):
         return Sighting("waiting", f"waiting in {call} at {site}")
+    if heartbeat.device_is_in_a_collective():
+        return Sighting("waiting", f"at {site}, while its device waits in a collective")
     frames = list(traceback.StackSummary.extract(reversed(outwards)))
     if any(frame.name == "_try_get_data" for frame in frames) and (sample := _stuck_sample()):
         site += ", waiting for a loader worker"

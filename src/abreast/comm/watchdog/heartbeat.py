@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -44,6 +44,9 @@ class Heartbeat:
         self.verdict: Verdict | None = None
         self.blocked_in: int | None = None
         """The collective for which this rank is inside torch, where no verdict reaches it."""
+        self._on_device: tuple[int, Callable[[], bool]] | None = None
+        """The last collective that was queued on an accelerator, and what says if it has ended."""
+        self._seen_to_end: object = None
         self.round_began: Event[[int, Call | None]] = Event()
         """This rank enters the round of this number. With no call, it goes on with the last."""
         self.round_ended: Event[[int]] = Event()
@@ -65,6 +68,26 @@ class Heartbeat:
         if self.round_began:
             self.round_began.emit(self.entered, call)
         return self.entered
+
+    def queue(self, has_ended: Callable[[], bool]) -> None:
+        """The collective under way, or the next, has work on the accelerator. The host goes on."""
+        self._on_device = self.finished + 1, has_ended
+
+    def device_is_in_a_collective(self, after: int = 0) -> bool:
+        """Say whether the accelerator has yet to end a collective whose number is above `after`.
+
+        Ask seldom: a question from another thread spoils the capture of a CUDA graph.
+        """
+        last = self._on_device
+        if last is None or last is self._seen_to_end or last[0] <= after:
+            return False
+        try:
+            if not last[1]():
+                return True
+        except RuntimeError:  # The device has failed, and tells the main thread itself.
+            pass
+        self._seen_to_end = last
+        return False
 
     def keep_waiting(self) -> None:
         """Raise if the collective under way cannot end."""

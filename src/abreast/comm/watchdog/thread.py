@@ -14,7 +14,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import NoReturn
 
-from abreast.comm.watchdog import TICK, report_after
+from abreast.comm.watchdog import TICK, abort, report_after
 from abreast.comm.watchdog.diagnosis import (
     Sighting,
     describe,
@@ -40,7 +40,7 @@ _STALLED_ADVICE = (
 )
 
 
-def give_up(error: AbreastError) -> NoReturn:
+def give_up(error: AbreastError, *, frees_device: bool = False) -> NoReturn:
     """From another thread, end a process whose main thread is where nothing can be raised."""
     if link.is_supervised():
         link.tell_raised(error)
@@ -48,6 +48,9 @@ def give_up(error: AbreastError) -> NoReturn:
         say(f"abreast.{type(error).__name__}: {error}")
     with suppress(OSError, ValueError):
         sys.stdout.flush()
+    if frees_device:
+        abort.hold_main_thread()
+        abort.collectives()
     os._exit(1)
 
 
@@ -81,7 +84,7 @@ class Watchdog:
         self._progress_of_all = self._ticks_in_debugger = 0
         self._standstill, self._reporter = Standstill(heartbeat), Reporter()
         self._last_seen = (0, 0)
-        self._still = self._trapped = self._unheard = 0.0
+        self._quiet = self._still = self._trapped = self._unheard = 0.0
         self._asked_at: float | None = None
         self._has_warned = False
         self._is_gone = self._closed = False
@@ -99,15 +102,31 @@ class Watchdog:
     def close(self) -> None:
         """Tell the others that this rank makes no more calls."""
         self._leave(f"rank {self._rank} left (its script ended or called exit) too early.")
+        self._wait_for_device()
         if self._hub:
             # Long enough to report for any rank that this strands.
             self._hub.close(_SECONDS_FOR_THE_HUB)
         self._closed = True
 
+    def _wait_for_device(self) -> None:
+        """The other ranks need this one's part in what is queued, unless that can never end."""
+        deadline = time.monotonic() + self.timeout
+        while self._heartbeat.device_is_in_a_collective() and not self.has_failed:
+            if self._is_device_stranded() or time.monotonic() > deadline:
+                return
+            time.sleep(0.01)
+
+    def _is_device_stranded(self) -> bool:
+        verdict = self._heartbeat.verdict
+        return verdict is not None and self._heartbeat.device_is_in_a_collective(verdict.after)
+
     def _leave(self, message: str) -> None:
         if not self._is_gone:
             self._is_gone = True
-            self._socket.send("gone", message=message, after=self._heartbeat.finished)
+            # A rank that fails aborts what is queued, though its host is through with that.
+            is_cut_short = self.has_failed and self._heartbeat.device_is_in_a_collective()
+            after = 0 if is_cut_short else self._heartbeat.finished
+            self._socket.send("gone", message=message, after=after)
 
     def _forget_sockets(self) -> None:
         self._socket.raw.close()
@@ -166,12 +185,13 @@ class Watchdog:
 
     def _end_if_trapped(self, seconds: float) -> None:
         verdict, number = self._heartbeat.verdict, self._heartbeat.blocked_in
-        if verdict is None or number is None or number <= verdict.after:
+        on_device = not self._is_gone and self._is_device_stranded()
+        if verdict is None or not (on_device or (number is not None and number > verdict.after)):
             self._trapped = 0.0
             return
         self._trapped += seconds
         if self._trapped > _SECONDS_TO_GET_OUT:
-            give_up(self._heartbeat.error_for(verdict, main_site()))
+            give_up(self._heartbeat.error_for(verdict, main_site()), frees_device=on_device)
 
     def _lose_hub(self) -> None:
         if self._closed or self._is_gone:
@@ -190,13 +210,18 @@ class Watchdog:
             own += 1
         self._socket.send("beat", progress=own)
         seen = own, self._progress_of_all
-        if seen != self._last_seen or not (heartbeat.is_waiting or stays_in_torch(heartbeat)):
+        self._quiet = self._quiet + seconds if seen == self._last_seen else 0.0
+        is_waiting = heartbeat.is_waiting
+        if not is_waiting and self._quiet >= report_after(self.timeout):
+            is_waiting = heartbeat.device_is_in_a_collective()
+            self._still = max(self._still, self._quiet - seconds) if is_waiting else self._still
+        if seen != self._last_seen or not (is_waiting or stays_in_torch(heartbeat)):
             self._last_seen, self._still = seen, 0.0
             self._asked_at, self._has_warned = None, False
             return
         self._still += seconds
         self._unheard += seconds
-        if self._has_warned and not heartbeat.is_waiting:
+        if self._has_warned and not is_waiting:
             return  # A wait in torch is ended by torch's own timeout.
         if self._asked_at is None:
             quiet = self._has_warned or heartbeat.patient
