@@ -199,6 +199,9 @@ class World:
         batch_size: int | None = None,
         *,
         micro_batch_size: int | None = None,
+        lengths: Any = None,
+        max_tokens: int | None = None,
+        balance: bool = False,
         shuffle: bool = False,
         drop_last: bool = False,
         steps: int | None = None,
@@ -216,6 +219,10 @@ class World:
             batch_size: The samples in a batch, on all ranks together.
             micro_batch_size: Cut each batch into pieces of this size, whatever the number of
                 ranks. Without it, each rank gets one near-equal piece.
+            lengths: One whole number for each sample, or for a stream, a function of the sample.
+                Each batch is sorted by them before it is cut, and its pieces are dealt by cost.
+            max_tokens: With `lengths`, the most that a piece's rows times its longest row may be.
+            balance: Give ranks that prove slower fewer micro-batches.
             shuffle: Take a new order in each epoch.
             drop_last: Leave out a last batch that is short.
             steps: Run on across epochs until `loader.step` is this.
@@ -234,6 +241,7 @@ class World:
             drop_last=drop_last,
             sampler=sampler,
             batch_sampler=batch_sampler,
+            lengths=lengths,
             options=dataloader_options,
             device=self.device,
             trust_state_dict=trust_state_dict,
@@ -246,6 +254,8 @@ class World:
             self._seeds,
             seed=optional_number("seed", seed, least=0),
             micro_batch_size=optional_number("micro_batch_size", micro_batch_size, least=1),
+            max_tokens=optional_number("max_tokens", max_tokens, least=1),
+            balance=balance,
             steps=optional_number("steps", steps, least=0),
             progress=progress,
         )

@@ -50,6 +50,7 @@ def make_source(
     drop_last: bool,
     sampler: Iterable[Any] | None,
     batch_sampler: Iterable[Iterable[Any]] | None,
+    lengths: Any,
     options: dict[str, Any],
     device: torch.device,
     trust_state_dict: bool,
@@ -81,12 +82,15 @@ def make_source(
     if isinstance(dataset, IterableDataset):
         if shuffle or is_sampled:
             raise refuse("cannot shuffle or sample an IterableDataset: it sets its own order.")
+        if lengths is not None and not callable(lengths):
+            raise refuse("takes a function of the sample as a stream's lengths, as in lengths=len.")
         assert batch_size is not None
         return StreamSource(
             dataset,
             batch_size,
             drop_last=drop_last,
             collate=collate,
+            lengths=lengths,
             options=options,
             device=device,
             trust_state_dict=trust_state_dict,
@@ -111,6 +115,7 @@ def make_source(
         sampler=sampler,
         batch_sampler=batch_sampler,
         collate=collate,
+        lengths=lengths,
         options=options,
         device=device,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,8 +10,10 @@ from torch.utils.data import DistributedSampler
 
 from abreast.comm.fingerprint import Call
 from abreast.comm.scope import Scope
+from abreast.data.balance import Speeds
+from abreast.data.dealing import Dealer, Dealt
 from abreast.data.sizes import Guess, Guesser, require_certainty
-from abreast.data.source import Dealer, Dealt, Place, forward_epoch
+from abreast.data.source import Place, forward_epoch
 from abreast.data.stream import Stream, check_trust
 from abreast.errors import ConfigError, whole_number
 from abreast.order.seeds import Purpose, derive
@@ -25,6 +27,8 @@ class DividedSource:
 
     batch_size: int | None = None
     may_differ = may_drop = reads_ahead = False
+    prefetched = 0
+    lengths: str | None = None
 
     def __init__(
         self,
@@ -65,7 +69,9 @@ class DividedSource:
     def is_through(self, position: int) -> bool:
         return False
 
-    def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
+    def read(
+        self, place: Place, dealer: Dealer, speeds: Iterator[Speeds | None]
+    ) -> Generator[Dealt, None, None]:
         self._forward_epoch(place.epoch)
         rank, position = dealer.rank, place.position
         skipped: list[int] = []

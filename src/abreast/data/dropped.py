@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abreast.comm.fingerprint import Call
 from abreast.comm.group import Group
-from abreast.data.source import Dealt
+from abreast.data.dealing import Dealt
 from abreast.errors import ConfigError, call_site
 
 
@@ -38,6 +38,7 @@ class Recount:
             size=sum(totals),
             passes=min(sum(counts), dealt.passes),
             pieces=pieces,
+            is_ragged=len(set(counts)) > 1,
             leader=holders[0] if holders else 0,
         )
 

@@ -36,7 +36,8 @@ class Order(NamedTuple):
     epoch: int
     sample_key: int
     collate_key: int
-    position: int
+    positions: Sequence[int]
+    """Of each sample, in the epoch."""
     indices: Sequence[Any]
 
 
@@ -76,7 +77,7 @@ class Fetcher:
             samples = self._together(order) if in_bulk else self._one_by_one(order)
             try:
                 return self._collator(
-                    samples, self._seed, derive(order.collate_key, order.position)
+                    samples, self._seed, derive(order.collate_key, order.positions[0])
                 )
             except Exception as error:
                 if self._collates_only_in_bulk(order):
@@ -94,7 +95,7 @@ class Fetcher:
 
     def _together(self, order: Order) -> Any:
         """Numbers that are drawn for many samples at once would depend on the cut, so look."""
-        self._seed(derive(order.sample_key, order.position))
+        self._seed(derive(order.sample_key, order.positions[0]))
         before = Snapshot(self._device)
         read = partial(self._dataset.__getitems__, list(order.indices))
         samples, may_hide = _watched(read) if self._is_first else (read(), False)
@@ -104,7 +105,7 @@ class Fetcher:
 
     def _one_by_one(self, order: Order) -> list[Any]:
         dataset, samples = self._dataset, []
-        positions = np.arange(len(order.indices), dtype=np.uint64) + np.uint64(order.position)
+        positions = np.array(order.positions, dtype=np.uint64)
         seeds = derive_each(derive(order.sample_key), positions).tolist()
         seed_for = self._seed if self._own else partial(seed_all, device=self._device)
         for seed, index in zip(seeds, order.indices, strict=True):

@@ -13,16 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from abreast.data.balance import Speeds
+from abreast.data.dealing import Dealer, Dealt, Hand
 from abreast.data.fetching import Fetcher, Order
-from abreast.data.source import (
-    Dealer,
-    Dealt,
-    Place,
-    batches_in,
-    forward_epoch,
-    length_of,
-    no_whole_batch,
-)
+from abreast.data.lengths import LengthTable
+from abreast.data.source import Place, batches_in, forward_epoch, length_of, no_whole_batch
 from abreast.data.workers import Workers, loading_device
 from abreast.order.permutation import shuffled
 from abreast.order.seeds import Purpose, derive
@@ -43,6 +38,7 @@ class IndexedSource:
         sampler: Iterable[Any] | None,
         batch_sampler: Iterable[Iterable[Any]] | None,
         collate: Callable[[list[Any]], Any] | None,
+        lengths: Any,
         options: dict[str, Any],
         device: torch.device,
     ) -> None:
@@ -55,7 +51,9 @@ class IndexedSource:
         self.may_drop = collate not in (None, default_collate)
         self._fetcher = Fetcher(dataset, collate, loading_device(device, options))
         self._workers = Workers(self._fetcher, dataset, options)
-        self.reads_ahead = self._workers.count > 0
+        self.reads_ahead, self.prefetched = self._workers.count > 0, self._workers.prefetched
+        self._table = None if lengths is None else LengthTable(lengths, length_of(dataset))
+        self.lengths = None if self._table is None else f"checksum {self._table.digest:08x}"
 
     def identity(self) -> dict[str, Any]:
         order = "sampler" if self.may_differ else "shuffled" if self._shuffle else "in order"
@@ -75,7 +73,9 @@ class IndexedSource:
     def _count_samples(self) -> int | None:
         return length_of(self.dataset if self._sampler is None else self._sampler)
 
-    def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
+    def read(
+        self, place: Place, dealer: Dealer, speeds: Iterator[Speeds | None]
+    ) -> Generator[Dealt, None, None]:
         with Snapshot(self._device):
             seed_all(place.key(Purpose.SAMPLER), self._device)
             forward_epoch(place.epoch, self.dataset, *self.orderers)
@@ -83,26 +83,34 @@ class IndexedSource:
         if self._drop_last and 0 < (samples := self._count_samples() or 0) < (self.batch_size or 0):
             raise no_whole_batch(samples, self.batch_size or 0)
         # The workers run ahead through one copy of the plan, and we follow through the other.
-        ahead, plan = tee(
-            (start, indices, dealer.cuts(number, len(indices)))
-            for number, (start, indices) in enumerate(self._batches(place))
-        )
+        ahead, plan = tee(self._hands(place, dealer, speeds))
         keys = place.epoch, place.key(Purpose.SAMPLE), place.key(Purpose.COLLATE)
         # A batch of which this rank has nothing still takes a turn, or workers in search of a
         # piece could run through an endless sampler.
         orders = (
-            cut and Order(*keys, start + cut.start, indices[cut.start : cut.stop])
-            for start, indices, cuts in ahead
-            for cut in cuts or _NO_CUT
+            cut and Order(*keys, hand.pick(positions, cut), hand.pick(indices, cut))
+            for positions, indices, hand in ahead
+            for cut in hand.cuts or _NO_CUT
         )
         key = place.key(Purpose.LOOP)
         with closing(self._workers.load(orders)) as loaded:
-            for start, indices, cuts in plan:
-                data = [next(loaded) for _ in cuts or _NO_CUT][: len(cuts)]
-                dealt = dealer.assemble(key, start, indices, cuts, data)
+            for positions, indices, hand in plan:
+                data = [next(loaded) for _ in hand.cuts or _NO_CUT][: len(hand.cuts)]
+                dealt = dealer.assemble(key, positions.start, indices, hand, data)
                 if self.may_differ:
                     dealt = dealt._replace(digest=zlib.crc32(repr(indices).encode()))
                 yield dealt
+
+    def _hands(
+        self, place: Place, dealer: Dealer, speeds: Iterator[Speeds | None]
+    ) -> Iterator[tuple[range, list[Any], Hand]]:
+        for number, (start, indices) in enumerate(self._batches(place)):
+            size, lengths = len(indices), None if self._table is None else self._table(indices)
+            yield (
+                range(start, start + size),
+                indices,
+                dealer.hand(number, size, lengths, next(speeds)),
+            )
 
     def _batches(self, place: Place) -> Iterator[tuple[int, list[Any]]]:
         """Yield each batch's position and indices."""

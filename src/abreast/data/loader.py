@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -17,14 +18,17 @@ import torch
 from abreast.comm import objects
 from abreast.comm.fingerprint import Call
 from abreast.data import state as saved_state
+from abreast.data.balance import Forecast, Paces, Speeds
 from abreast.data.batch import Batch
 from abreast.data.carried import Carried
+from abreast.data.dealing import Dealer, Dealt
 from abreast.data.divided import DividedSource
 from abreast.data.dropped import Recount, nothing_left, unforeseen
+from abreast.data.lengths import check_limits
 from abreast.data.listings import listings_in, require_one_order
 from abreast.data.progress import Progress
 from abreast.data.seeding import Draw, Seeds, is_seeded_since, upcoming
-from abreast.data.source import Dealer, Dealt, Place, Source, yes_or_no
+from abreast.data.source import Place, Source, yes_or_no
 from abreast.data.tracker import Beginning, Cursor, Pass, Tracker
 from abreast.data.transfer import on_device
 from abreast.errors import ConfigError, warn, whole_number
@@ -70,12 +74,17 @@ class Loader:
         *,
         seed: int | None,
         micro_batch_size: int | None = None,
+        max_tokens: int | None = None,
+        balance: bool = False,
         steps: int | None = None,
         progress: bool | None = None,
     ) -> None:
         self._stepper, self._source, self._seeds = stepper, source, seeds
         self._scope = scope = stepper.scope
-        self._micro_batch_size, self._steps = micro_batch_size, steps
+        self._balances = yes_or_no("balance", balance)
+        check_limits(source.lengths, max_tokens, micro_batch_size, self._balances)
+        self._micro_batch_size, self._max_tokens, self._steps = micro_batch_size, max_tokens, steps
+        self._paces, self._lag = Paces(scope.size, scope.device), 1
         self._progress = Progress(
             scope, None if progress is None else yes_or_no("progress", progress)
         )
@@ -191,7 +200,9 @@ class Loader:
         if self._draws:
             place = place._replace(seed=seed, first_epoch=place.epoch)
         salt = (Purpose.MAP,) if seed == place.seed else (Purpose.MAP, seed)
-        dealer = Dealer(scope.rank, scope.size, self._micro_batch_size, whole=True)
+        dealer = Dealer(
+            scope.rank, scope.size, self._micro_batch_size, self._max_tokens, whole=True
+        )
         progress = self._progress.another()
         progress.begin("map", 0, self._source.count_batches())
         with self._aside(seed), closing(progress), closing(self._read(place, dealer)) as batches:
@@ -255,7 +266,10 @@ class Loader:
         tracker, stepper, events = self.tracker, self._stepper, self._stepper.events
         first = cursor = self._begin_epoch(current)
         seed, epoch, position, _, _, *keying = first.place
-        dealer = Dealer(scope.rank, scope.size, self._micro_batch_size)
+        dealer = Dealer(scope.rank, scope.size, self._micro_batch_size, self._max_tokens)
+        micro_batch_size = None if dealer.is_shared else self._micro_batch_size or 1
+        paces = self._paces if self._balances and scope.size == self._paces.ranks > 1 else None
+        forecast = None if paces is None else Forecast(paces, self._lag)
         if self._steps is None:
             done = position // (source.batch_size or 1)
             progress.begin(f"epoch {epoch}", done, source.count_batches())
@@ -280,17 +294,21 @@ class Loader:
             self._carried.seed(reading.key(Purpose.SAMPLER))
         if events.batch_wanted:
             events.batch_wanted.emit(self)
-        with closing(self._read(reading, dealer)) as batches:
+        with closing(self._read(reading, dealer, forecast)) as batches:
             for dealt in batches:
                 if recount.is_needed:
                     call = same_order(_NAME, dealt.digest or 0)
-                    dealt = recount(scope.world, call, dealt, self._micro_batch_size is None)
+                    dealt = recount(scope.world, call, dealt, dealer.is_shared)
                     if not dealt.size:
+                        if forecast:
+                            forecast.advance()
                         continue
                 elif dealt.may_drop:
                     raise unforeseen()
                 elif source.may_differ:
                     scope.world.barrier(same_order(_NAME, dealt.digest))
+                if cursor is first and self._max_tokens:
+                    self._warn_of_idle_ranks(dealt)
                 stepper.before_batch(self)
                 step = cursor.step
                 place = Place(seed, epoch, dealt.position, dealt.bookmark, dealt.samples, *keying)
@@ -299,10 +317,13 @@ class Loader:
                     step,
                     dealt.size,
                     dealt.passes,
-                    self._micro_batch_size,
+                    micro_batch_size,
                     dealt.pieces,
                     dealt.indices is not None,
                     dealt.leader,
+                    dealt.is_ragged,
+                    dealt.cost,
+                    paces,
                 )
                 batch = Batch(stepper, loop, dealt.indices, partial(on_done, cursor, dealt.size))
                 tracker.hand_out(current)
@@ -314,6 +335,8 @@ class Loader:
                     return
                 tracker.leave_behind(current, cursor)
                 show(cursor, dealt.size)
+                if forecast:
+                    forecast.advance()
                 if cursor.step == self._steps:
                     is_through = source.is_through(dealt.position)
                     tracker.end_epoch(current, cursor.next_epoch() if is_through else cursor)
@@ -358,9 +381,12 @@ class Loader:
             cursor, self._source, self.tracker, carried, self._draws, self._scope.rank
         )
 
-    def _read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
+    def _read(
+        self, place: Place, dealer: Dealer, speeds: Iterator[Speeds] | None = None
+    ) -> Generator[Dealt, None, None]:
         source = self._source
-        return on_device(source.read(place, dealer), self._scope.device, source.reads_ahead)
+        batches = source.read(place, dealer, speeds or repeat(None))
+        return on_device(batches, self._scope.device, source.reads_ahead)
 
     def _agree(self, name: str, cursor: Cursor, proposal: Any) -> Any:
         """See that all ranks have the same loader at the same place. Return rank 0's `proposal`."""
@@ -369,6 +395,9 @@ class Loader:
             "len(dataset)": identity.pop("length", None),
             "batch_size": self._source.batch_size,
             "micro_batch_size": self._micro_batch_size,
+            "lengths": self._source.lengths,
+            "max_tokens": self._max_tokens,
+            "balance": self._balances,
             **identity,
             "batches": None if self._source.may_differ else self._source.count_batches(),
             "steps": self._steps,
@@ -382,17 +411,26 @@ class Loader:
         group, listings = self._scope.world, {}
         if group.size > 1 and not self._has_one_order:
             listings = listings_in(self._source.dataset)
-        answers = group.agree(call, (proposal, listings))
+        answers = group.agree(
+            call, (proposal, listings, self._balances and self._source.prefetched)
+        )
         require_one_order(name, answers.select(itemgetter(1)))
         self._has_one_order |= group.size > 1
+        prefetched = max(theirs for _, _, theirs in answers.values)
+        self._lag = prefetched + 2 if prefetched else 1  # One more may be on its way to the device.
         return answers.values[0][0]
 
-    def _warn_of_idle_ranks(self) -> None:
+    def _warn_of_idle_ranks(self, first: Dealt | None = None) -> None:
+        """With `max_tokens`, only a batch shows how many pieces there are."""
         size, micro, ranks = self._source.batch_size, self._micro_batch_size, self._scope.size
-        pieces = size and (count_passes(size, micro) if micro else size)
+        if self._max_tokens:
+            pieces = first.passes if first and first.size == size else None
+        else:
+            pieces = size and (count_passes(size, micro) if micro else size)
         if pieces and pieces < ranks and self._scope.rank == 0 and not self._has_warned:
             self._has_warned = True
             fix = "Lower micro_batch_size" if micro else "Raise batch_size"
+            fix = "Lower max_tokens" if self._max_tokens else fix
             warn(
                 f"a full batch of {size} makes only {pieces} pieces, so {ranks - pieces} of "
                 f"{ranks} ranks stay idle. {fix}, or start fewer processes."

@@ -1,17 +1,16 @@
-"""What a loader needs of the thing that it reads, and how batches are dealt to ranks."""
+"""What a loader needs of the thing that it reads."""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from abreast.data.collating import Collated
+from abreast.data.balance import Speeds
+from abreast.data.dealing import Dealer, Dealt
 from abreast.errors import ConfigError, call_site
-from abreast.order.plan import Cut, count_passes, deal
 from abreast.order.seeds import Purpose, derive
-from abreast.pieces import Piece
 
 
 class Place(NamedTuple):
@@ -34,64 +33,6 @@ class Place(NamedTuple):
         return derive(key, self.variant) if self.variant else key
 
 
-class Dealt(NamedTuple):
-    """One batch, with this rank's pieces loaded."""
-
-    size: int
-    passes: int
-    pieces: Sequence[Piece]
-    indices: list[Any] | None
-    position: int
-    """Where the next batch begins."""
-    bookmark: Any = None
-    digest: int | None = None
-    """Sums up the samples, where ranks could see different ones."""
-    leader: int = 0
-    samples: int = 0
-    may_drop: bool | None = None
-    """Whether `collate_fn` drops samples, if this rank knows. `size` still counts those."""
-
-
-class Dealer(NamedTuple):
-    """Says which rows of a batch are this rank's."""
-
-    rank: int
-    ranks: int
-    micro_batch_size: int | None
-    whole: bool = False
-    """For `map`: forward passes go to the ranks in turn, and none is divided."""
-
-    def cuts(self, batch: int, size: int) -> Sequence[Cut]:
-        if not self.whole:
-            return deal(size, self.micro_batch_size, rank=self.rank, ranks=self.ranks)
-        cuts = deal(size, self.micro_batch_size, rank=0, ranks=1)
-        return [cut for cut in cuts if (batch * len(cuts) + cut.number) % self.ranks == self.rank]
-
-    def assemble(
-        self,
-        key: int,
-        start: int,
-        indices: list[Any],
-        cuts: Sequence[Cut],
-        data: Sequence[Collated],
-    ) -> Dealt:
-        """Return the batch that begins at position `start`, given what `cuts` hold."""
-        size = len(indices)
-        shared = self.micro_batch_size is None and not self.whole
-        holders = range(min(size, self.ranks)) if shared else (self.rank,)
-        pieces, may_drop = [], None
-        for cut, loaded in zip(cuts, data, strict=True):
-            own = indices[cut.start : cut.stop]
-            if loaded.dropped:
-                own = [index for row, index in enumerate(own) if row not in loaded.dropped]
-            offset, seed = cut.start if shared else 0, derive(key, start + cut.start)
-            pieces.append(Piece(loaded.data, len(own), cut.number, offset, holders, own, seed))
-            if not may_drop and loaded.may_drop is not None:
-                may_drop = loaded.may_drop
-        passes = count_passes(size, self.micro_batch_size)
-        return Dealt(size, passes, pieces, indices, start + size, may_drop=may_drop)
-
-
 class Source(Protocol):
     dataset: Any
     batch_size: int | None
@@ -102,6 +43,10 @@ class Source(Protocol):
     """Whether a `collate_fn` of the user's could make pieces smaller than they were dealt."""
     reads_ahead: bool
     """Whether workers load before a batch is asked for, so that taking one early shows nowhere."""
+    prefetched: int
+    """At most how many batches are dealt before they are read."""
+    lengths: str | None
+    """Sums up the samples' lengths, if batches are cut by them."""
     orderers: Sequence[Any]
     """The user's objects that decide the order: samplers, or a stream."""
 
@@ -114,8 +59,10 @@ class Source(Protocol):
     def is_through(self, position: int) -> bool:
         """Say whether the epoch is known to have no batch from `position` on."""
 
-    def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
-        """Yield the rest of one epoch."""
+    def read(
+        self, place: Place, dealer: Dealer, speeds: Iterator[Speeds | None]
+    ) -> Generator[Dealt, None, None]:
+        """Yield the rest of one epoch. Take one of `speeds` to deal each batch."""
 
 
 def yes_or_no(name: str, value: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import count
@@ -16,11 +16,12 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from abreast.comm.codec import is_plain, raw
+from abreast.data.balance import Speeds
 from abreast.data.carried import Carried
 from abreast.data.collating import Collated, Collator
+from abreast.data.dealing import Dealer, Dealt, Hand
+from abreast.data.lengths import measure
 from abreast.data.source import (
-    Dealer,
-    Dealt,
     Place,
     batches_in,
     forward_epoch,
@@ -96,6 +97,7 @@ class _Order(NamedTuple):
     number: int
     place: Place
     dealer: Dealer
+    speeds: Speeds | None
     reading: int
     """Tells apart iterations that are under way at once."""
     carried: dict[str, Any]
@@ -106,6 +108,7 @@ class _Read(NamedTuple):
 
     start: int = 0
     size: int = 0
+    hand: Hand = Hand((), 0)
     data: Sequence[Collated] = ()
     bookmark: Any = None
     digest: int | None = None
@@ -121,11 +124,12 @@ class _Reader:
         batch_size: int,
         drop_last: bool,
         collate: Callable[[list[Any]], Any] | None,
+        length: Callable[[Any], Any] | None,
         device: torch.device,
         is_trusted: bool,
     ) -> None:
         self._dataset, self._batch_size, self._drop_last = dataset, batch_size, drop_last
-        self._is_trusted = is_trusted
+        self._length, self._is_trusted = length, is_trusted
         self._collator, self._device = Collator(collate), device
         self.streams: dict[int, Stream] = {}
         self.carried: Carried | None = None
@@ -161,11 +165,17 @@ class _Reader:
         start, digest, data = stream.position - len(samples), _digest(samples), []
         seed = partial(seed_all, device=self._device)
         with Snapshot(self._device):
-            for cut in order.dealer.cuts(order.number, len(samples)):
-                key = derive(place.key(Purpose.COLLATE), start + cut.start)
-                data.append(self._collator(samples[cut.start : cut.stop], seed, key))
+            lengths = None
+            if self._length is not None:
+                seed(derive(place.key(Purpose.COLLATE), start, 0))
+                lengths = measure(self._length, samples, start)
+                digest = zlib.crc32(lengths.tobytes(), digest)
+            hand = order.dealer.hand(order.number, len(samples), lengths, order.speeds)
+            for cut in hand.cuts:
+                key = derive(place.key(Purpose.COLLATE), start + hand.first_row(cut))
+                data.append(self._collator(list(hand.pick(samples, cut)), seed, key))
         bookmark = stream.bookmark() if self._is_trusted else None
-        return _Read(start, len(samples), data, bookmark, digest, carried)
+        return _Read(start, len(samples), hand, data, bookmark, digest, carried)
 
 
 def _digest(samples: list[Any]) -> int:
@@ -192,6 +202,7 @@ class StreamSource:
         *,
         drop_last: bool,
         collate: Callable[[list[Any]], Any] | None,
+        lengths: Callable[[Any], Any] | None,
         options: dict[str, Any],
         device: torch.device,
         trust_state_dict: bool,
@@ -206,6 +217,7 @@ class StreamSource:
             batch_size,
             drop_last,
             collate,
+            lengths,
             device,
             check_trust(dataset, trust_state_dict),
         )
@@ -213,7 +225,8 @@ class StreamSource:
         # workers would give an order that depends on their number. So one worker reads it.
         one = {"num_workers": min(options.get("num_workers", 0), 1)}
         self._workers = Workers(self._reader, dataset, options | one)
-        self._readings = count()
+        self._readings, self.prefetched = count(), self._workers.prefetched
+        self.lengths = None if lengths is None else "a function"
         if options.get("persistent_workers"):
             self._reader.carried = Carried(dataset)
 
@@ -226,21 +239,26 @@ class StreamSource:
     def is_through(self, position: int) -> bool:
         return False
 
-    def read(self, place: Place, dealer: Dealer) -> Generator[Dealt, None, None]:
+    def read(
+        self, place: Place, dealer: Dealer, speeds: Iterator[Speeds | None]
+    ) -> Generator[Dealt, None, None]:
         reading, key = next(self._readings), place.key(Purpose.LOOP)
         carried = self._reader.carried
         state = carried.take() if carried else {}
-        orders = (_Order(n, place, dealer, reading, {} if n else state) for n in count())
+        orders = (
+            _Order(n, place, dealer, next(speeds), reading, {} if n else state) for n in count()
+        )
         try:
             with closing(self._workers.load(orders)) as loaded:
-                for number, batch in enumerate(loaded):
-                    start, size, data, bookmark, digest, theirs = batch
+                for batch in loaded:
+                    start, size, hand, data, bookmark, digest, theirs = batch
                     if carried and theirs is not None:
                         carried.put(theirs)
                     if not size:
                         return
-                    indices, cuts = list(range(start, start + size)), dealer.cuts(number, size)
-                    dealt = dealer.assemble(key, start, indices, cuts, data)
+                    dealt = dealer.assemble(
+                        key, start, list(range(start, start + size)), hand, data
+                    )
                     yield dealt._replace(bookmark=bookmark, digest=digest)
         finally:
             self._reader.streams.pop(reading, None)

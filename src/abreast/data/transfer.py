@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from abreast.comm.codec import is_plain
-from abreast.data.source import Dealt
+from abreast.data.dealing import Dealt
 from abreast.devices.streams import side_stream
 from abreast.nested import map_leaves
 from abreast.runtime import readback

@@ -132,6 +132,8 @@ class Workers:
         except (TypeError, ValueError) as error:
             problem = str(error).removeprefix("DataLoader.__init__() ")
             raise ConfigError(f"world.loader: {problem}") from None
+        self.prefetched = self.count * (self._idle[0].prefetch_factor or 0)
+        """At most how many orders are taken before their results are asked for."""
 
     def load(self, orders: Iterable[Any]) -> Generator[Any, None, None]:
         if not self.count and not self._options.get("pin_memory"):

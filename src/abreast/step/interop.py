@@ -124,7 +124,7 @@ class Interop:
 def is_even(loop: Loop, ranks: int) -> bool:
     """Say whether all ranks have as many pieces. Each can tell by itself."""
     if loop.micro_batch_size:
-        return loop.passes % ranks == 0
+        return loop.passes % ranks == 0 and not loop.is_ragged
     return len(loop.pieces) == loop.passes and len(loop.pieces[-1].ranks) == ranks
 
 
@@ -137,6 +137,8 @@ def _would_wait(model: nn.Module) -> bool:
 def _advice(loop: Loop, ranks: int) -> str:
     if not loop.dealt:
         fix = "Give world.batches the same number of items on every rank"
+    elif loop.is_ragged:
+        fix = "Leave out lengths, max_tokens and balance, and drop no samples in collate_fn"
     elif loop.micro_batch_size:
         fix = (
             f"This batch of {loop.size} makes {loop.passes} micro-batches for {ranks} ranks. Pass "

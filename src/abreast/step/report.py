@@ -13,7 +13,7 @@ from abreast.step.means import Means
 
 class Report(NamedTuple):
     """In a steady step it is the same on all ranks, and from one step to the next. So it costs
-    no pickling, and its size does not grow with the number of ranks."""
+    no pickling, and its size does not grow with the number of ranks. Only `pace` varies."""
 
     offer: Offer = Offer()
     has_gradient: bool = False
@@ -33,6 +33,8 @@ class Report(NamedTuple):
     changed_buffers: tuple[Key, ...] = ()
     has_news: bool = False
     """Whether the checkpoint coordinator has something to say, such as a request to stop."""
+    pace: float = 0.0
+    """With `balance`, the seconds that this rank takes for one unit of cost."""
     left_at: str | None = None
     """The line near which this rank left the loop early."""
 

@@ -128,6 +128,8 @@ class Step:
         if loop is not None:
             if replicas.has_buffers:
                 replicas.buffers.remember()
+            if loop.timer is not None:
+                loop.timer.start()
             self._outer = scope.rows, replicas.parameters.on_gradient
             scope.loop, replicas.parameters.on_gradient = loop, self.on_gradient
         self.state = State.OPEN
@@ -396,9 +398,14 @@ class Step:
     ) -> tuple[Gathered[Report], Report]:
         """Return all ranks' reports, and one whose fields say whether any rank has filled them."""
         call, context = _END_OF_LOOP if self.loop else _END_OF_PASS, self._context
+        timer = self.loop.timer if self.loop and not report.left_at else None
+        if timer is not None and self.loop:
+            report = report._replace(pace=timer.stop(self.loop.cost))
         reports = self._group.agree_looking_on(call, report, count, attach)
         summary = summarise(reports.values) if reports.values[1:] else report
         context.is_quiet = not (summary.has_news or summary.left_at)
+        if timer is not None and not summary.left_at:
+            timer.update(reports.select(attrgetter("pace")).by_rank())
         return reports, summary
 
     def _weigh(self, work: Reduction, reports: Gathered[Report], summary: Report) -> float | Tensor:

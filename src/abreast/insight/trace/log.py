@@ -55,6 +55,10 @@ class TraceLog(NamedTuple):
         """Lines of JSON: the rank's device, then the name of each call, by number from 1."""
         return Path(self.folder, f"{rank}.names")
 
+    def extents(self, rank: int) -> Path:
+        """Lines of JSON for a few loops: the width, positions and padding of each piece."""
+        return Path(self.folder, f"{rank}.extents")
+
     def create(self, ranks: int) -> None:
         # Written in full, since a mapped page that a full disk cannot supply raises SIGBUS.
         self.entries().write_bytes(bytes(8 * ENTRIES))

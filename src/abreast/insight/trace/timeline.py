@@ -78,6 +78,31 @@ class Timeline(NamedTuple):
         return edges, [seconds / np.diff(edges)[:, None] for seconds in sums]
 
 
+class Waste(NamedTuple):
+    """What the shapes of the pieces cost, in the loops at which the ranks have looked."""
+
+    padding: float = 0.0
+    """The share of all positions."""
+    idleness: float = 0.0
+    """The share of the loop in which ranks wait for one with wider pieces, going by positions."""
+
+
+def read_waste(log: TraceLog, ranks: int) -> Waste:
+    paths = map(log.extents, range(ranks))
+    lines = [path.read_text().split("\n")[:-1] if path.exists() else [] for path in paths]
+    positions = padding = slowest = 0
+    widths = set()
+    for loop in zip(*lines, strict=False):
+        by_rank = [np.array(json.loads(line), dtype=np.int64).reshape(-1, 3) for line in loop]
+        totals = np.array([pieces.sum(0) for pieces in by_rank])
+        positions, padding = positions + totals[:, 1].sum(), padding + totals[:, 2].sum()
+        slowest += ranks * totals[:, 1].max()
+        widths |= {width for pieces in by_rank for width in pieces[:, 0].tolist()}
+    if not positions:
+        return Waste()
+    return Waste(padding / positions, 1 - positions / slowest if len(widths) > 1 else 0.0)
+
+
 def read_timeline(log: TraceLog, ranks: int, end: int, command: str, ending: str) -> Timeline:
     tracks, widths = zip(*(_read_track(log, rank, end) for rank in range(ranks)), strict=True)
     return Timeline(command, ending, (end - log.origin) / 1e9, widths[0] / 1e9, list(tracks))

@@ -11,6 +11,7 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from abreast.comm.fingerprint import Call
@@ -31,6 +32,10 @@ from abreast.insight.trace.log import (
     TraceLog,
     in_order,
 )
+from abreast.insight.trace.padding import extent
+from abreast.pieces import Loop
+
+_FIRST_LOOPS = 16
 
 
 class Tracer:
@@ -41,7 +46,7 @@ class Tracer:
         self._room = room = 2 * log.chunk
         self._moments, self._codes = self._ring[:room], self._ring[room:]
         self._details: dict[str, int] = {}
-        self._detail = self._entered = 0
+        self._detail = self._entered = self._loops = 0
         self._activity = self._before_saving = COMPUTING
         self._is_training = False
         self._write_name(scope.device.type)
@@ -49,6 +54,7 @@ class Tracer:
 
         events.batch_wanted.append(self._batch_wanted)
         events.batch_handed.append(self._batch_handed)
+        events.loop_began.append(self._loop_began)
         events.loader_ran_out.append(lambda loader: self._change(COMPUTING))
         events.saving_began.append(self._saving_began)
         events.saving_ended.append(lambda: self._change(self._before_saving))
@@ -84,6 +90,16 @@ class Tracer:
     def _batch_handed(self, loader: Any, batch: object) -> None:
         self._activity = COMPUTING
         self._mark(monotonic_ns(), COMPUTING + DETAIL * (loader.step + 1))
+
+    def _loop_began(self, loop: Loop) -> None:
+        """Look at the pieces of the first loops that train, and of ever fewer later ones."""
+        if self._scope.alone or not torch.is_grad_enabled():
+            return
+        self._loops = loops = self._loops + 1
+        if loops <= _FIRST_LOOPS or not loops & (loops - 1):
+            found = [extent(piece.data) for piece in loop.pieces]
+            with suppress(OSError), self._log.extents(self._rank).open("a") as file:
+                print(json.dumps([piece for piece in found if piece]), file=file)
 
     def _saving_began(self) -> None:
         self._before_saving = self._activity

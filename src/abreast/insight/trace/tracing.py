@@ -14,7 +14,7 @@ from abreast.errors import ConfigError
 from abreast.insight.starting import with_variables
 from abreast.insight.trace import page, perfetto
 from abreast.insight.trace.log import TraceLog
-from abreast.insight.trace.timeline import read_timeline
+from abreast.insight.trace.timeline import read_timeline, read_waste
 from abreast.insight.trace.verdict import judge
 from abreast.launch.processes import Starter
 
@@ -61,7 +61,8 @@ class Tracing:
         end, beside = time.monotonic_ns(), path.with_suffix(".html")
         try:
             timeline = read_timeline(self._log, self._ranks, end, self._command, ending)
-            findings = judge(np.array([track.shares() for track in timeline.tracks]))
+            shares = np.array([track.shares() for track in timeline.tracks])
+            findings = judge(shares, read_waste(self._log, self._ranks))
             path.write_text(perfetto.render(timeline, findings[0].headline))
             beside.write_text(page.render(timeline, findings, path.name), "utf-8", "replace")
         except OSError as error:

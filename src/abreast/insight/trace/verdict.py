@@ -17,14 +17,20 @@ from abreast.insight.trace.log import (
     WAITING,
     Seconds,
 )
+from abreast.insight.trace.timeline import Waste
 
 _WORTH_SAYING = 0.15
 
+_CUT_BY_LENGTH = (
+    "Give the loader `lengths=` and `max_tokens=`, or a lower `max_tokens`, and pad each piece to "
+    "its own longest sample in `collate_fn`. The batches and the gradient stay the same."
+)
 _OF_A_STRAGGLER = {
     LOADING: "Look for a slow disk, or samples that take longer to load there. `num_workers` lets "
     "loading run ahead.",
     COMPUTING: "Look for work that the others do not do (logging, `world.on_main`), for longer "
-    "samples or more micro-batches, or for a busy or slow device.",
+    "samples or more micro-batches, or for a busy or slow device. With micro-batches, "
+    "`balance=True` gives a slow rank fewer.",
 }
 _OF_ALL = {
     LOADING: (
@@ -33,8 +39,8 @@ _OF_ALL = {
     ),
     WAITING: (
         "the ranks take turns at being late",
-        "Their work varies from step to step. Put samples of like length in one batch, take larger "
-        "batches, and leave each rank a core of its own.",
+        "Their work varies from step to step. Give the loader `lengths=` and `max_tokens=` if "
+        "samples differ in length, take larger batches, and leave each rank a core of its own.",
     ),
     EXCHANGING: (
         "exchanging holds the run back",
@@ -55,7 +61,7 @@ class Finding(NamedTuple):
     """The share of the time that is at stake."""
 
 
-def judge(shares: Seconds) -> list[Finding]:
+def judge(shares: Seconds, waste: Waste | None = None) -> list[Finding]:
     """Return at least one finding, the costliest first. `shares` is by rank, then by activity.
 
     >>> judge(np.array([[0.1, 0.4, 0.5, 0, 0], [0.61, 0.39, 0, 0, 0]]))[0].headline
@@ -63,9 +69,25 @@ def judge(shares: Seconds) -> list[Finding]:
     """
     if absent := np.flatnonzero(~shares.any(1)).tolist():
         return [Finding(f"{name_ranks(absent)} never came through `abreast.init()`")]
-    found = [f for f in (*_stragglers(shares), *_common_costs(shares)) if f.cost >= _WORTH_SAYING]
+    findings = *_of_shapes(shares, waste or Waste()), *_stragglers(shares), *_common_costs(shares)
+    found = [f for f in findings if f.cost >= _WORTH_SAYING]
     balanced = f"nothing stands out: {shares[:, COMPUTING].mean():.0%} of the time is computing"
     return sorted(found, key=lambda finding: -finding.cost) or [Finding(balanced)]
+
+
+def _of_shapes(shares: Seconds, waste: Waste) -> Iterator[Finding]:
+    computing, waiting = shares[:, COMPUTING].mean(), shares[:, WAITING].mean()
+    yield Finding(
+        f"padding holds the run back: {waste.padding:.0%} of each piece is padding",
+        _CUT_BY_LENGTH,
+        waste.padding * computing,
+    )
+    idle = min(waste.idleness * (computing + waiting), waiting)
+    yield Finding(
+        f"the pieces are uneven: {idle:.0%} of the time is waiting for a rank with longer samples",
+        _CUT_BY_LENGTH,
+        idle,
+    )
 
 
 def _stragglers(shares: Seconds) -> Iterator[Finding]:
