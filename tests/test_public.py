@@ -20,6 +20,9 @@ PROTOCOLS = ("__enter__", "__iter__", "__len__")
 FOR_OTHER_LAYERS = (
     "abreast.Loader.read_for_map",
     "abreast.Loader.state_beside",
+    "abreast.ShardedStream.describe",
+    "abreast.ShardedStream.name",
+    "abreast.ShardedStream.parts",
 )
 
 

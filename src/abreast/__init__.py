@@ -11,6 +11,7 @@ from abreast.errors import (
     AbreastWarning,
     CheckpointError,
     ConfigError,
+    DataError,
     OutOfStep,
     RankFailed,
     Stalled,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from abreast.data.batch import Batch
     from abreast.data.loader import Loader
     from abreast.data.meter import Meter
+    from abreast.data.shards.stream import ShardedStream
     from abreast.session import init
     from abreast.world import World
 
@@ -34,10 +36,12 @@ __all__ = [
     "CheckpointError",
     "Checkpointer",
     "ConfigError",
+    "DataError",
     "Loader",
     "Meter",
     "OutOfStep",
     "RankFailed",
+    "ShardedStream",
     "Stalled",
     "World",
     "init",
@@ -50,6 +54,7 @@ _LAZY = {
     "Checkpointer": "checkpoint.checkpointer",
     "Loader": "data.loader",
     "Meter": "data.meter",
+    "ShardedStream": "data.shards.stream",
     "World": "world",
     "init": "session",
 }

@@ -56,6 +56,12 @@ class CheckpointError(AbreastError):
     __module__ = "abreast"
 
 
+class DataError(AbreastError):
+    """A shard could not be read, or is not what it was when the loader was saved."""
+
+    __module__ = "abreast"
+
+
 class AbreastWarning(UserWarning):
     """The category of abreast's warnings."""
 

@@ -215,7 +215,8 @@ class World:
         """Return a loader whose batches are those of one process. Nothing is padded or repeated.
 
         Args:
-            dataset: A map-style dataset or an `IterableDataset`, whole on every rank.
+            dataset: A map-style dataset, an `IterableDataset` or a `ShardedStream`, whole on every
+                rank.
             batch_size: The samples in a batch, on all ranks together.
             micro_batch_size: Cut each batch into pieces of this size, whatever the number of
                 ranks. Without it, each rank gets one near-equal piece.
@@ -234,6 +235,7 @@ class World:
             dataloader_options: Those of torch's `DataLoader`. `num_workers` is per process, and
                 `collate_fn` sees one piece.
         """
+        micro_batch_size = optional_number("micro_batch_size", micro_batch_size, least=1)
         source = make_source(
             dataset,
             batch_size,
@@ -243,7 +245,10 @@ class World:
             batch_sampler=batch_sampler,
             lengths=lengths,
             options=dataloader_options,
-            device=self.device,
+            scope=self._stepper.scope,
+            micro_batch_size=micro_batch_size,
+            is_endless=steps is not None,
+            is_by_cost=lengths is not None or max_tokens is not None or bool(balance),
             trust_state_dict=trust_state_dict,
         )
         if self._threads is not None:
@@ -253,7 +258,7 @@ class World:
             source,
             self._seeds,
             seed=optional_number("seed", seed, least=0),
-            micro_batch_size=optional_number("micro_batch_size", micro_batch_size, least=1),
+            micro_batch_size=micro_batch_size,
             max_tokens=optional_number("max_tokens", max_tokens, least=1),
             balance=balance,
             steps=optional_number("steps", steps, least=0),

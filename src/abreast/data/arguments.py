@@ -6,10 +6,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from abreast.comm.scope import Scope
 from abreast.data.indexed import IndexedSource
+from abreast.data.shards.source import ShardedSource
+from abreast.data.shards.stream import ShardedStream
 from abreast.data.source import Source, length_of, yes_or_no
 from abreast.data.stream import StreamSource
 from abreast.errors import ConfigError, call_site, whole_number
@@ -23,6 +25,12 @@ Give it the dataset, and the size of the whole batch:
 To keep your own division, wrap your DataLoader instead:
 
     loader = world.batches(data_loader)"""
+
+_MICRO_BATCHES = """\
+Each micro-batch is fed by shards of its own, so
+make as many as the most ranks that you may use. This serves up to 32:
+
+    loader = world.loader(stream, batch_size=256, micro_batch_size=8)"""
 
 _SAMPLES = """\
 It takes something in which `dataset[0]` is the first sample, as in one of these:
@@ -52,7 +60,10 @@ def make_source(
     batch_sampler: Iterable[Iterable[Any]] | None,
     lengths: Any,
     options: dict[str, Any],
-    device: torch.device,
+    scope: Scope,
+    micro_batch_size: int | None,
+    is_endless: bool,
+    is_by_cost: bool,
     trust_state_dict: bool,
 ) -> Source:
     def refuse(problem: str) -> ConfigError:
@@ -79,6 +90,32 @@ def make_source(
     options = dict(options)
     collate = options.pop("collate_fn", None)
     is_sampled = sampler is not None or batch_sampler is not None
+    if isinstance(dataset, ShardedStream):
+        if is_sampled or trust_state_dict:
+            raise refuse("takes no sampler or trust_state_dict for a ShardedStream: it needs none.")
+        if is_by_cost:
+            raise refuse(
+                "takes no lengths, max_tokens or balance for a ShardedStream, since each piece "
+                "stays on the rank that has read it. To spare padding, pack samples in `read`."
+            )
+        if drop_last:
+            raise refuse(
+                "takes no drop_last for a ShardedStream, whose sub-streams run dry at different "
+                "times: it would leave out all the rest. With steps=, every batch is full."
+            )
+        if micro_batch_size is None:
+            raise refuse(f"needs micro_batch_size for a ShardedStream. {_MICRO_BATCHES}")
+        assert batch_size is not None
+        return ShardedSource(
+            scope,
+            dataset,
+            batch_size,
+            micro_batch_size,
+            shuffle=shuffle,
+            is_endless=is_endless,
+            collate=collate,
+            options=options,
+        )
     if isinstance(dataset, IterableDataset):
         if shuffle or is_sampled:
             raise refuse("cannot shuffle or sample an IterableDataset: it sets its own order.")
@@ -92,7 +129,7 @@ def make_source(
             collate=collate,
             lengths=lengths,
             options=options,
-            device=device,
+            device=scope.device,
             trust_state_dict=trust_state_dict,
         )
     if trust_state_dict:
@@ -117,5 +154,5 @@ def make_source(
         collate=collate,
         lengths=lengths,
         options=options,
-        device=device,
+        device=scope.device,
     )

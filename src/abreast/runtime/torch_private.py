@@ -7,7 +7,8 @@ lacks one, there is a slower way that gives the same result, or else an error th
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, reduce
 from operator import attrgetter
 from types import SimpleNamespace
@@ -83,6 +84,20 @@ def set_modes(wanted: Sequence[Any]) -> None:
         _find("overrides._pop_mode")()
     for mode in wanted:
         _find("overrides._push_mode")(mode)
+
+
+@contextmanager
+def outside_any_worker() -> Iterator[None]:
+    """Make `get_worker_info` return None, as it does in the main process."""
+    worker = torch.utils.data.get_worker_info()
+    variables = torch.utils.data.get_worker_info.__globals__
+    if worker is not None and variables.get("_worker_info") is not worker:
+        raise _lacks("torch.utils.data._utils.worker._worker_info")
+    variables["_worker_info"] = None
+    try:
+        yield
+    finally:
+        variables["_worker_info"] = worker
 
 
 def compiled_module_kinds() -> tuple[type, ...]:
