@@ -116,7 +116,7 @@ def test_one_hash_at_any_number_of_ranks_and_workers_and_across_kills(tmp_path, 
     for n, step, workers in [(2, 3, 2), (5, 7, 0), (1, 12, 0)]:
         with pytest.raises(abreast.RankFailed, match="SIGKILL"):
             launch(partial(run, num_workers=workers), tmp_path, step, n=n)
-    assert launch(run, tmp_path, n=3, transport="gloo") == [expected] * 3
+    assert launch(run, tmp_path, n=3, transport="torch") == [expected] * 3
 
 
 def keeps_even(samples):
@@ -154,13 +154,15 @@ def test_the_gradient_is_that_of_the_samples_that_the_batch_holds(transport):
 
 cases = st.fixed_dictionaries(
     {
-        "sizes": st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=7), min_size=1, max_size=2),
+        "sizes": st.lists(
+            st.lists(st.integers(0, 9), min_size=1, max_size=7), min_size=1, max_size=2
+        ),
         "batch_size": st.integers(1, 12),
         "micro": st.integers(1, 5),
         "buffer": st.sampled_from([0, 1, 3, 20]),
         "shuffle": st.booleans(),
     }
-)  # fmt: skip
+)
 
 
 def loader_for(world, sizes, batch_size, micro, buffer, shuffle, **options):
