@@ -61,9 +61,11 @@ lines = {line.strip() for text in topics.values() for line in text.splitlines()}
 prose = sorted(line for line in lines if len(line.split()) >= 8 and line[0].isalpha())
 test = world.loader(prose[::128], 4, collate_fn=collate)
 train_lines = [line for number, line in enumerate(prose) if number % 128]
-# The model has dropout. Fixed micro-batches give it the same masks at any number of processes.
+# Pieces of like lines need little padding, and are the same at any number of processes. So are the
+# masks of the model's dropout.
+by_length = {"lengths": list(map(len, tokenizer(train_lines).input_ids)), "max_tokens": 64}
 train = world.loader(
-    train_lines, 8, micro_batch_size=4, shuffle=True, steps=args.steps, collate_fn=collate
+    train_lines, 8, shuffle=True, steps=args.steps, collate_fn=collate, **by_length
 )
 
 before = evaluate()

@@ -2,8 +2,9 @@
 
     abreast run -n 3 examples/language_model.py
 
-Lines differ in length, so the pieces of a batch hold different numbers of bytes. With `count=`,
-every byte weighs the same in the gradient and in the log, whichever process it falls to.
+Lines differ in length. With `lengths=` and `max_tokens=`, each batch is cut into pieces of like
+lines, which need little padding. With `count=`, every byte weighs the same in the gradient and in
+the log, whichever piece it falls to.
 """
 
 import argparse
@@ -42,9 +43,13 @@ class Model(nn.Module):
         return self.head(h).transpose(1, 2)
 
 
+def encode(line):
+    return list(f"\n{line}\n".encode()[:LONGEST])
+
+
 def collate(lines):
     """Pad one piece to its own longest line. The targets are the inputs, one byte on."""
-    rows = [torch.tensor(list(f"\n{line}\n".encode()[:LONGEST])) for line in lines]
+    rows = [torch.tensor(encode(line)) for line in lines]
     x = pad_sequence([row[:-1] for row in rows], batch_first=True)
     y = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=IGNORED)
     return x, y
@@ -59,7 +64,10 @@ world = abreast.init(seed=0)
 
 lines = sorted({line.strip() for text in topics.values() for line in text.splitlines()})
 train_lines = [line for number, line in enumerate(lines) if number % 20]
-train = world.loader(train_lines, 16, shuffle=True, steps=args.steps, collate_fn=collate)
+by_length = {"lengths": [len(encode(line)) for line in train_lines], "max_tokens": 320}
+train = world.loader(
+    train_lines, 16, shuffle=True, steps=args.steps, collate_fn=collate, **by_length
+)
 test = world.loader(lines[::20], 32, collate_fn=collate)
 
 model = world.replicate(Model())

@@ -70,6 +70,17 @@ def test_the_language_model_beats_byte_frequencies_at_any_count():
     torch.testing.assert_close(three, [one] * 3, rtol=0, atol=1e-8)
 
 
+def test_pretraining_on_shards_learns_and_resumes_with_the_same_bits_at_any_count(tmp_path):
+    def train(folder, steps, n):
+        return example("pretrain.py", f"--steps {steps} --folder {folder}", "model bits", n=n)
+
+    (one,) = train(tmp_path / "unbroken", 40, n=1)
+    train(tmp_path / "resumed", 25, n=2)
+
+    assert one["bits"] < 4.5  # A model that knows nothing needs 8.
+    torch.testing.assert_close(train(tmp_path / "resumed", 40, n=3), [one] * 3, rtol=0, atol=0)
+
+
 def test_the_contrastive_model_finds_partners_at_any_count():
     train = functools.partial(example, "contrastive.py", "--epochs 5", "model recall")
     (one,), three = train(n=1, dtype=torch.float64), train(n=3, dtype=torch.float64)

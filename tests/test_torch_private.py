@@ -8,7 +8,7 @@ import torch
 
 from abreast import AbreastError
 from abreast.runtime import torch_private as private
-from harness import ROOT
+from harness import ROOT, launch
 
 
 def test_the_version_counts_changes_in_place():
@@ -96,6 +96,18 @@ def test_transforms_and_buffers_outside_the_state_dict_are_told():
     assert private.is_persistent(layer, "running_mean") and not private.is_persistent(
         layer, "cache"
     )
+
+
+def test_a_worker_can_pass_for_the_main_process():
+    def look(_):
+        with private.outside_any_worker():
+            inside = torch.utils.data.get_worker_info()
+        return torch.utils.data.get_worker_info().id, inside
+
+    def load():
+        return list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=look))
+
+    assert launch(load, n=1) == [[(0, None)]]
 
 
 def test_a_name_that_torch_lacks_gives_the_same_result_or_a_clear_error(monkeypatch):

@@ -86,7 +86,6 @@ def train_every_way():
     return results
 
 
-@pytest.mark.filterwarnings("ignore:.*stay idle")
 @pytest.mark.parametrize("n", [1, 2, 3, 5])
 def test_the_gradient_is_that_of_one_pass_over_the_whole_padded_batch(n):
     expected = {name: in_one_pass(batches) for name, (_, _, batches) in WAYS.items()}

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import inspect
 import json
 import os
 import random
@@ -10,7 +11,7 @@ import tarfile
 import tracemalloc
 import warnings
 from collections import Counter
-from functools import partial
+from functools import partial, wraps
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
@@ -27,8 +28,6 @@ from torch.utils.data import default_collate
 import abreast
 from abreast import ShardedStream
 from harness import both_transports, failure, launch
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*they must share")
 
 
 def numbered(sizes):
@@ -50,10 +49,20 @@ def flat(batches):
     return [sample for batch in batches for piece in batch for sample in piece]
 
 
-@pytest.fixture
-def world():
-    with abreast.init(seed=0, device="cpu") as world:
-        yield world
+def on_a_rank(test):
+    """Run a test whose first argument is a world of one, in a process of its own."""
+
+    @wraps(test)
+    def outside(**arguments):
+        def inside():
+            warnings.filterwarnings("ignore", ".*they must share")
+            test(abreast.init(seed=0), **arguments)
+
+        launch(inside, n=1)
+
+    _, *rest = inspect.signature(test).parameters.values()
+    outside.__signature__ = inspect.Signature(rest)
+    return outside
 
 
 # Training
@@ -152,11 +161,10 @@ def test_the_gradient_is_that_of_the_samples_that_the_batch_holds(transport):
 
 # The order
 
+shard_sizes = st.lists(st.integers(0, 9), min_size=1, max_size=7)
 cases = st.fixed_dictionaries(
     {
-        "sizes": st.lists(
-            st.lists(st.integers(0, 9), min_size=1, max_size=7), min_size=1, max_size=2
-        ),
+        "sizes": st.lists(shard_sizes, min_size=1, max_size=2),
         "batch_size": st.integers(1, 12),
         "micro": st.integers(1, 5),
         "buffer": st.sampled_from([0, 1, 3, 20]),
@@ -173,6 +181,7 @@ def loader_for(world, sizes, batch_size, micro, buffer, shuffle, **options):
     return world.loader(stream, batch_size, **options)
 
 
+@on_a_rank
 def test_an_epoch_has_each_sample_once(world):
     @settings(max_examples=150, deadline=None, derandomize=True, database=None)
     @given(cases)
@@ -187,6 +196,7 @@ def test_an_epoch_has_each_sample_once(world):
     check()
 
 
+@on_a_rank
 def test_a_loader_goes_on_from_any_batch_as_if_it_had_not_stopped(world):
     @settings(max_examples=60, deadline=None, derandomize=True, database=None)
     @given(cases.filter(lambda case: all(map(any, case["sizes"]))), st.sampled_from([None, 9]))
@@ -204,6 +214,7 @@ def test_a_loader_goes_on_from_any_batch_as_if_it_had_not_stopped(world):
     check()
 
 
+@on_a_rank
 def test_only_shuffle_changes_the_order_and_it_mixes_shards_and_blocks(world):
     stream = ShardedStream(numbered([8] * 6), buffer=4)
     options = {"micro_batch_size": 4, "collate_fn": list}
@@ -216,6 +227,7 @@ def test_only_shuffle_changes_the_order_and_it_mixes_shards_and_blocks(world):
     assert len({tuple(np.argsort(piece)) for piece in first + second}) > 8
 
 
+@on_a_rank
 def test_random_numbers_in_read_depend_on_seed_epoch_and_shard_alone(world):
     def noise(seed, batch_size, shuffle):
         stream = ShardedStream(range(4), lambda k: [(k, random.random())], buffer=2)
@@ -229,6 +241,7 @@ def test_random_numbers_in_read_depend_on_seed_epoch_and_shard_alone(world):
     assert random.getstate() == before
 
 
+@on_a_rank
 def test_with_steps_every_shard_gets_its_due_and_a_mix_keeps_its_weights(world):
     uneven = ShardedStream(numbered([2, 2, 2]))
     loader = world.loader(uneven, 2, micro_batch_size=1, collate_fn=list, steps=60)
@@ -280,6 +293,7 @@ def test_all_ranks_together_open_each_shard_once_and_a_resume_only_those_left(tm
     assert set(again.values()) == {1} and needed <= set(again) and len(again) <= len(needed) + 4
 
 
+@on_a_rank
 def test_memory_does_not_grow_with_the_corpus(world):
     def peak(shards, samples):
         stream = ShardedStream(range(shards), lambda _: map(bytes, [999] * samples), buffer=50)
@@ -296,6 +310,7 @@ def test_memory_does_not_grow_with_the_corpus(world):
     assert max(peak(80, 100), peak(8, 1000)) < 1.2 * peak(8, 100)
 
 
+@on_a_rank
 def test_fewer_shards_than_micro_batches_say_once_what_that_costs(world):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -355,7 +370,8 @@ def test_datasets_and_webdataset_lose_no_sample_in_workers(tmp_path):
     assert launch(run, n=2) == [[everything(shards)] * 3] * 2
 
 
-def test_a_streaming_dataset_of_other_files_is_refused(tmp_path, world):
+@on_a_rank
+def test_a_streaming_dataset_of_other_files_is_refused(world, tmp_path):
     for name in "ab":
         write_parquet(tmp_path / name, numbered([2, 2]))
 
@@ -416,6 +432,7 @@ def test_a_bad_shard_is_named_and_the_run_goes_on_once_it_is_mended(tmp_path, fa
         ({"size": 1}, "saved place"),
     ],
 )
+@on_a_rank
 def test_a_resume_over_other_shards_or_sub_streams_is_refused(world, change, words):
     def loader(names="abc", micro=2, buffer=4, shuffle=True, size=9):
         stream = ShardedStream(list(names), lambda name: range(size), buffer=buffer)
@@ -475,6 +492,7 @@ def test_a_bad_stream_is_refused_with_the_cause(make, words):
         ({"steps": 3}, "gives no sample"),
     ],
 )
+@on_a_rank
 def test_what_a_loader_cannot_do_with_it_is_refused_with_the_cause(world, options, words):
     with pytest.raises(abreast.ConfigError, match=words):
         list(world.loader(ShardedStream([[], [], []]), 4, **{"micro_batch_size": 2, **options}))

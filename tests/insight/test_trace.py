@@ -171,6 +171,40 @@ def test_the_verdict_names_what_costs_most(percents, headline):
     assert judge(np.array(percents) / 100)[0].headline.startswith(headline)
 
 
+PADDED = """
+import time, torch, abreast
+world = abreast.init(seed=0)
+w = world.replicate(torch.nn.Parameter(torch.ones(())))
+lengths = {before}
+rows = [torch.arange(1.0, length + 1) for length in lengths]
+pad = lambda rows: torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+for batch in world.loader(rows, 8, steps={steps}, collate_fn=pad, {loading}):
+    for x in batch:
+        time.sleep(x.numel() * 1e-4)
+        (w * x).mean().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "headline"),
+    [
+        ("[100, 5, 5, 5] * 2", "", "padding holds the run back: 71% of each piece"),
+        ("[100] * 4 + [5] * 4", "", "the pieces are uneven"),
+        ("[100, 5, 5, 5] * 2", "lengths=lengths, max_tokens=100", None),
+    ],
+)
+def test_padding_and_uneven_pieces_are_named_with_the_arguments_that_mend_them(
+    trace, tmp_path, lengths, options, headline
+):
+    trace(source=PADDED, before=lengths, loading=options)
+
+    page = (tmp_path / "out/run.html").read_text().lower()
+    if headline is None:
+        assert "padding holds" not in page and "are uneven" not in page
+    else:
+        assert headline in page and "max_tokens=" in page
+
+
 @pytest.fixture
 def tab():
     playwright = pytest.importorskip("playwright.sync_api")

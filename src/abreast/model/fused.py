@@ -37,9 +37,9 @@ def across_ranks(scope: Scope, layer: str, given: Arguments) -> Tensor:
 
     # The kernel counts rows in the dtype of the running statistics, and 16 bits are too few.
     running = [t.data for t in (given.running_mean, given.running_var) if t is not None]
-    wide = [t.to(dtype) for t in running] or [None, None]
+    wide = [t.to(dtype) for t in running]
     mean, invstd = sync_kernels.gather_stats_with_counts(
-        row, means, invstds, *wide, given.momentum, given.eps, counts
+        row, means, invstds, *(wide or (None, None)), given.momentum, given.eps, counts
     )
     if running and running[0].dtype != dtype:
         copy_each(running, wide)

@@ -69,7 +69,7 @@ def in_order(lengths: Lengths, max_tokens: int | None, most_rows: int | None) ->
     return MicroBatches(None, starts, [*starts[1:], len(lengths)], costs)
 
 
-def _mix(costs: Lengths) -> npt.ArrayLike:
+def _mix(costs: Lengths) -> list[int] | npt.NDArray[np.intp]:
     """Return an order in which any run has its share of dear and cheap, of long and short."""
     if len(costs) <= _MOST_HALVED:
         return _halve(np.argsort(-costs, kind="stable").tolist(), costs.tolist())

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -72,8 +72,9 @@ class _Pass(ExitStack):
         for number, gradient in fresh.items():
             before = earlier.get(number, gradient)
             if gradient.is_sparse or before.is_sparse or before.requires_grad:
-                total = self._weighed(gradient)
-                if (before := earlier.pop(number, None)) is not None:
+                total = cast("Tensor", self._weighed(gradient))
+                if number in earlier:
+                    del earlier[number]
                     total = total + before if before.is_sparse else before.add_(total)
                 parameters[number].grad = total
             else:
@@ -89,7 +90,7 @@ class _Pass(ExitStack):
             for number, _ in known:
                 parameters[number].grad = earlier.pop(number)
         for number in fresh:
-            self._tell(number, parameters[number].grad)
+            self._tell(number, cast("Tensor", parameters[number].grad))
         return fresh
 
     def _on_gradient(self, number: int, gradient: Tensor) -> None:

@@ -32,9 +32,7 @@ def hold_main_thread() -> None:
 
     An abort ends its wait for the device, and it would go on with sums that were never made.
     """
-    ctypes.pythonapi.Py_AddPendingCall(_wait_for_ever, None)
+    ctypes.pythonapi.Py_AddPendingCall(_WAIT_FOR_EVER, None)
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
-def _wait_for_ever(_: object) -> int:
-    return int(threading.Event().wait())
+_WAIT_FOR_EVER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda _: threading.Event().wait())

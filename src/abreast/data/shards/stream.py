@@ -52,7 +52,7 @@ class ShardedStream:
         if callable(getattr(shards, "shard", None)) and hasattr(shards, "num_shards"):
             if attributes(shards).get("_distributed"):
                 raise _refuse("divides the shards itself: leave out `split_dataset_by_node`.")
-            self.shards = range(shards.num_shards)  # type: ignore[attr-defined]
+            self.shards = range(shards.num_shards)
             self.read = partial(_read_part, shards, self.read)
             self._names = _files_in(shards)
         else:

@@ -45,7 +45,7 @@ class SubStream:
         self._stream, self._reading, self._key = stream, reading, key
         self._buffer = stream.buffer if reading.shuffle else 0
         # Its epoch, how many of its shards are through, and how many samples of the next.
-        self._epoch, self._turn, self._offset, self._used = place or (0, 0, 0, 0)
+        self._epoch, self._turn, self._offset, self._used = map(int, place or (0, 0, 0, 0))
         self._block: list[Any] = []
         """What is left of the block, the next sample last. `_used` counts the rest."""
         self._block_start = (self._epoch, self._turn, self._offset)
