@@ -104,7 +104,7 @@ def test_the_directory_that_a_run_starts_from_is_left_alone(tmp_path, names):
     live.claim()
     stopped(fine_tune, n=2)
     live.close()
-    assert contents(tmp_path / "old") == before and steps_in(tmp_path / "new") == [7]
+    assert contents(tmp_path / "old") == before and steps_in(tmp_path / "new") == [8]
 
 
 def poison(step, state, saver):

@@ -28,12 +28,21 @@ def save_and_leave_at(step, world, loader, saver):
 
 
 # An epoch has three steps. Between them, these stop at each of the first eight.
-@pytest.mark.parametrize("steps", [(1, 2, 3), (4, 6, 8), (3, 5, 7)])
-@pytest.mark.parametrize("stop", [preempt_at, save_and_leave_at])
-def test_a_run_resumed_as_3_then_1_then_2_processes_ends_on_the_same_bits(tmp_path, stop, steps):
-    for n, step in zip((2, 3, 1), steps, strict=True):
+@pytest.mark.parametrize(
+    ("stop", "steps", "saved"),
+    [
+        *((save_and_leave_at, steps, steps) for steps in [(1, 2, 3), (4, 6, 8), (3, 5, 7)]),
+        # A signal takes effect one step later, unless the epoch ends first.
+        (preempt_at, (1, 3, 4), (2, 3, 5)),
+        (preempt_at, (2, 5, 7), (3, 6, 8)),
+    ],
+)
+def test_a_run_resumed_as_3_then_1_then_2_processes_ends_on_the_same_bits(
+    tmp_path, stop, steps, saved
+):
+    for n, step, last in zip((2, 3, 1), steps, saved, strict=True):
         stopped(train, tmp_path, partial(stop, step), n=n)
-        assert visible(tmp_path)[-1].endswith(f"-step-{step}")
+        assert visible(tmp_path)[-1].endswith(f"-step-{last}")
     assert launch(train, tmp_path, n=2) == [unbroken()] * 2
 
 

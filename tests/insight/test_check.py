@@ -145,7 +145,10 @@ WRONG = {
         "optimizer": "torch.optim.Adam(model.parameters(), lr=0.01 * world.size)"
     },
     "the loss is summed": {"backward": "F.cross_entropy(model(x), y, reduction='sum').backward()"},
-    "a mean over something other than": {"data": PADDED},
+    "a mean over something other than": {  # With a wrong count, which the audit takes on trust.
+        "data": PADDED,
+        "backward": "world.backward(F.cross_entropy(model(x), y), count=len(x))",
+    },
     "as dropout does": {"model": around("nn.Dropout(0.1)")},
     "statistics are taken over one piece": {
         "backward": "F.cross_entropy(model(x - x.mean(0)), y).backward()"
