@@ -53,7 +53,10 @@ def succeed(command, **options):
 
 
 CAN_COMPILE = sys.platform == "linux" and bool(shutil.which("cc"))
-COMPILED = Path("abreast/comm/backends/_exchange.abi3.so")
+COMPILED = {
+    Path("abreast/comm/backends/_exchange.abi3.so"),
+    Path("abreast/model/_norm_kernels.abi3.so"),
+}
 
 
 @pytest.fixture(scope="module", params=["with a compiler", "without one"])
@@ -115,7 +118,7 @@ def test_the_wheel_suits_any_python_and_is_typed_and_licensed(wheel, source, env
     modules = {path.relative_to(source / "src") for path in (source / "src").rglob("*.py")}
     content = {Path(name) for name in names if ".dist-info/" not in name}
     others = {Path("abreast/py.typed"), Path("abreast/insight/trace/page.css")}
-    assert content == modules | others | (set() if "CC" in environment else {COMPILED})
+    assert content == modules | others | (set() if "CC" in environment else COMPILED)
 
 
 def test_from_a_wheel_the_tour_runs_and_resumes_at_another_count(wheel, tmp_path, environment):
