@@ -53,7 +53,7 @@ def train(folder, is_sharded=False, stop=None):
                 F.cross_entropy(model(x + shift), y).backward()
             optimizer.step()
             optimizer.zero_grad()
-            if loader.step == stop:
+            if loader.step + 1 == stop:  # The next step's report tells of it.
                 os.kill(os.getpid(), signal.SIGTERM)
     return first, model.state_dict(), optimizer.state_dict()["state"]
 

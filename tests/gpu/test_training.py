@@ -1,5 +1,6 @@
 """Ranks on GPUs learn what plain PyTorch learns in one process on the CPU."""
 
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from unittest import mock
@@ -110,6 +111,16 @@ def test_dropout_augmentation_and_meters_give_one_hash():
     assert len({found for theirs in hashes for found in theirs}) == 1
 
 
+@contextmanager
+def small_buckets(start):
+    with (
+        mock.patch.object(Accelerator, "start", start),
+        mock.patch.object(Backend, "bucket_bytes", 40),
+        mock.patch.object(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 40),
+    ):
+        yield
+
+
 def in_small_buckets(jobs, bitwise):
     starts, start = [], Accelerator.start
 
@@ -117,7 +128,7 @@ def in_small_buckets(jobs, bitwise):
         starts.append(backward_pass_id() >= 0)
         start(self, row)
 
-    with mock.patch.multiple(Accelerator, start=spy, bucket_bytes=40):
+    with small_buckets(spy):
         results = train_each(jobs, bitwise)
     assert any(starts)
     return results
@@ -173,7 +184,7 @@ def test_each_bucket_leaves_as_soon_as_it_is_ready(is_compiled):
         def on_rank(self, world, model, batch):
             log.clear()
             if is_compiled:
-                model = self.compiled = vars(self).get("compiled") or compile_(model)
+                model = vars(self).setdefault("compiled", compile_(model))
             for x, y in batch:
                 x.requires_grad_()
                 with torch.autograd.graph.saved_tensors_hooks(lambda t: t, unpack):
@@ -188,7 +199,7 @@ def test_each_bucket_leaves_as_soon_as_it_is_ready(is_compiled):
         return tensor
 
     def train(jobs, bitwise):
-        with mock.patch.multiple(Accelerator, start=spy, bucket_bytes=40):
+        with small_buckets(spy):
             results = train_each(jobs, bitwise)
         assert log == [16, 25, "first layer", 36]
         assert nn.parallel.DistributedDataParallel._get_active_ddp_module() is None

@@ -237,6 +237,6 @@ def test_check_finds_a_balance_loss_that_spans_the_batch(tmp_path):
     done = run(
         [*ABREAST, "check", "-n", "1,2", "--steps", "1", script(tmp_path, BALANCED)], timeout=350
     )
-    assert done.returncode == 1 and "step 1" in done.stdout and "gate" in done.stdout, (
+    assert done.returncode == 1 and "step 1" in done.stdout and "over one piece" in done.stdout, (
         done.stdout + done.stderr
     )

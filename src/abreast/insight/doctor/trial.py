@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,8 @@ _DOCTOR = Call("abreast doctor")
 _LARGE = 2**22
 _SECONDS_EACH = 0.5
 _MOST_REPEATS = 50
+_SIDES = 256, 512, 1024, 2048, 4096
+_BUSY_SECONDS = 3e-4
 
 
 def run_trial(connection: Connection, warnings: list[str]) -> Trial:
@@ -73,9 +76,12 @@ def _default_group_is_right(connection: Connection) -> bool:
 
 
 def _operations_a_second(device: torch.device) -> float:
-    side = 256 if device.type == "cpu" else 4096
-    matrix = torch.ones(side, side, device=device)
-    return 2 * side**3 / min(_seconds(lambda: matrix @ matrix, device) for _ in range(20))
+    """Multiply matrices that are just large enough to keep the device busy."""
+    for side in _SIDES:
+        product = partial(torch.matmul, *[torch.ones(side, side, device=device)] * 2)
+        if min(_seconds(product, device) for _ in range(3)) > _BUSY_SECONDS:
+            break
+    return 2 * side**3 / min(_seconds(product, device) for _ in range(20))
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
