@@ -31,9 +31,12 @@ from abreast.model.replicas import Replicas
 from abreast.optim.optimizer import Sharding
 from abreast.runtime.threads import Threads
 from abreast.runtime.uncompiled import uncompiled
+from abreast.shard import clipping
+from abreast.shard.choice import Blocks
 from abreast.step.stepper import Stepper
 
 _Value = TypeVar("_Value")
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 _Arguments = ParamSpec("_Arguments")
 
@@ -313,6 +316,44 @@ class World:
         if not isinstance(model, torch.amp.GradScaler):
             self._events.replicated.emit(model)
         return model
+
+    def shard_model(
+        self,
+        model: _Module,
+        *,
+        blocks: Blocks = None,
+        param_dtype: torch.dtype | None = None,
+        weights: str | os.PathLike[str] | None = None,
+        init: Callable[[torch.nn.Module], object] | None = None,
+    ) -> _Module:
+        """Like `replicate`, but each rank keeps 1/N of the weights, gradients and optimizer state.
+
+        The parameters become DTensors, and a block is whole only while it runs.
+
+        Args:
+            model: Its values are rank 0's. On the meta device, it is filled block by block.
+            blocks: The modules, or their classes, that are gathered one at a time. By default,
+                those of which a `ModuleList` or `Sequential` holds several of one class.
+            param_dtype: Gather and compute in this dtype. The slices keep their own.
+            weights: A safetensors file, or a folder of them as Hugging Face lays it out.
+            init: Sets a module's tensors where they are on the meta device and not in `weights`.
+                It is called as by `model.apply`, with random numbers that do not depend on N.
+        """
+        from abreast.shard.sharding import shard_model
+
+        arguments = model, blocks, param_dtype, weights, init
+        shard_model(self._scope, self._replicas, self._stepper.expect_shards, *arguments)
+        return model
+
+    @uncompiled
+    def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
+        """Scale the gradients so that their norm is at most `max_norm`, and return what it was.
+
+        The same gradients give the same bits at any N, sharded or replicated.
+        """
+        shards = self._stepper.shards
+        found = clipping.checked(parameters, max_norm, shards and shards.replaced)
+        return clipping.clip_grad_norm_(self._scope, found, max_norm, self._bitwise)
 
     @uncompiled
     def backward(

@@ -77,6 +77,8 @@ class Group:
         self.arena = backend if isinstance(backend, SharedMemory) and not self.stream else None
         """The backend, if all ranks share memory. That lets small sums ride in a round."""
         self.bucket_bytes = (accelerator or backend or Backend).bucket_bytes
+        self.before_round: list[Callable[[], None]] = []
+        """For sharded models, whose transfers must be through before any other call."""
         self._host: Any = backend
         self._forecast = Forecast(accelerator) if accelerator else None
         self._tag = 0
@@ -353,6 +355,8 @@ class Group:
         is_repeatable: bool = False,
     ) -> _Result:
         """Run `operation`, whose first argument is the fingerprint of `call` if there is one."""
+        if self.before_round and call is not None:
+            self.before_round[0]()
         heartbeat, forecast = self.heartbeat, call and self._forecast
         if forecast and not is_repeatable:
             forecast.end_series()

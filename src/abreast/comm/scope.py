@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -40,6 +40,8 @@ class Scope:
         """Whether a gradient may flow between ranks in the coming backward pass."""
         self.unfinished: Callable[[], None] | None = None
         """Ends a loop that was left early. Python gives no chance to raise as that happens."""
+        self.serving: Callable[[], AbstractContextManager[None]] = nullcontext
+        """A collective block in which each rank may run sharded models by itself."""
 
         self.gradients = 0
         """The gradients made so far, in loops and outside them. It is the same on all ranks."""

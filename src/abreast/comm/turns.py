@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from abreast.comm import codec, objects
@@ -39,16 +39,21 @@ def run_on_main(scope: Scope, call: Call, function: Callable[[], Any]) -> Any:
             objects.rehearse(scope, call, outcome)
             objects.broadcast(group, call, outcome)
 
-        try:
-            with scope.by_itself(on_main=not scope.alone):
-                result = function()
-        except Exception as error:
-            announce(Failure.of(error))
-            on_all_ranks(error)
-            raise
+        with ExitStack() as serving:
+            serving.enter_context(scope.serving())
+            try:
+                with scope.by_itself(on_main=not scope.alone):
+                    result = function()
+            except Exception as error:
+                serving.close()
+                announce(Failure.of(error))
+                on_all_ranks(error)
+                raise
         announce(result)
         return result
 
+    with scope.heartbeat.patiently(), scope.serving():
+        pass
     if (state := _after_waiting(scope, call, None)[0]) is not None:
         randomness.import_state(state, scope.device)
     result = objects.broadcast(group, call, None)

@@ -66,14 +66,15 @@ class Batch:
         """Return the sum of `fn(piece)` over the whole batch. Call it before the loop."""
         scope, own = self._scope, []
         group = scope.enter(_TOTAL.name)
-        with Snapshot(scope.device), torch.no_grad():
+        with Snapshot(scope.device), torch.no_grad(), scope.serving():
             for piece in self._loop.pieces:
                 seed_all(derive(piece.seed, Purpose.MAP), scope.device)
                 with scope.by_itself(piece.size):
-                    own.append(fn(piece.data))
+                    own.append((piece.number if self._loop.micro_batch_size else 0, fn(piece.data)))
         # Piece by piece rather than rank by rank, so that rounding does not depend on N.
         parts = objects.all_gather(group, _TOTAL, own)
-        values = [flatten(value, sort_keys=True) for part in parts for value in part]
+        numbered = sorted((pair for part in parts for pair in part), key=operator.itemgetter(0))
+        values = [flatten(value, sort_keys=True) for _, value in numbered]
         columns = zip(*(leaves for leaves, _ in values), strict=True)
         return values[0][1].rebuild(reduce(operator.add, map(_countable, c)) for c in columns)
 

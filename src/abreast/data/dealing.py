@@ -12,7 +12,7 @@ from abreast.data.balance import Speeds
 from abreast.data.collating import Collated
 from abreast.order import costs
 from abreast.order.costs import Lengths
-from abreast.order.plan import Cut, count_passes, deal
+from abreast.order.plan import Cut, count_passes, deal, share
 from abreast.order.seeds import derive
 from abreast.pieces import Piece
 
@@ -68,6 +68,11 @@ class Dealer(NamedTuple):
     whole: bool = False
     """For `map`: forward passes go to the ranks in turn, and none is divided or sorted."""
 
+    in_step: bool = False
+    """For a sharded model, where ranks take their pieces in step, and so get as many each."""
+    in_turn: bool = False
+    """Micro-batches go round the ranks, so that their gradients reach their owners in order."""
+
     @property
     def is_shared(self) -> bool:
         """Whether a batch is one forward pass, of which each rank has a part."""
@@ -76,7 +81,8 @@ class Dealer(NamedTuple):
     def hand(self, batch: int, size: int, lengths: Lengths | None, speeds: Speeds | None) -> Hand:
         """Deal the pass's batch of number `batch`."""
         rank, ranks, most_rows = self.rank, self.ranks, self.micro_batch_size
-        if lengths is None and speeds is None and not self.whole:
+        is_in_turn = self.in_turn and not self.is_shared
+        if lengths is None and speeds is None and not (self.whole or is_in_turn):
             return Hand(
                 deal(size, most_rows, rank=rank, ranks=ranks), count_passes(size, most_rows)
             )
@@ -91,6 +97,12 @@ class Dealer(NamedTuple):
         if self.whole:
             own = range((rank - batch * passes) % ranks, passes, ranks)
             return Hand([Cut(k, starts[k], stops[k]) for k in own], passes)
+        if self.in_step and not self.is_shared:
+            own = (
+                range(rank, passes, ranks) if is_in_turn else share(passes, rank=rank, ranks=ranks)
+            )
+            cuts = tuple([Cut(k, starts[k], stops[k]) for k in own])
+            return Hand(cuts, passes, order, cost=sum(spent[k] for k in own))
         edges = costs.runs(spent, speeds or (1.0,) * ranks)
         first, last = edges[rank : rank + 2]
         return Hand(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
+
 from abreast.comm.fingerprint import Call
 from abreast.comm.group import Group
 from abreast.data.dealing import Dealt
@@ -16,11 +18,12 @@ class Recount:
 
     def __call__(self, group: Group, call: Call, dealt: Dealt, is_shared: bool) -> Dealt:
         """`is_shared` says that the batch is one forward pass, rather than micro-batches."""
-        own = [piece.size for piece in dealt.pieces], dealt.may_drop
+        own = {piece.number: piece.size for piece in dealt.pieces}, dealt.may_drop
         reports = group.agree(call, own)
         verdicts = {may_drop for _, may_drop in reports.values}
         self.is_needed = group.size == 1 or True in verdicts or False not in verdicts
-        held = [sizes for sizes, _ in reports.by_rank().values()]
+        numbered = [sizes for sizes, _ in reports.by_rank().values()]
+        held = [list(sizes.values()) for sizes in numbered]
         totals = list(map(sum, held))
         if sum(totals) == dealt.size:
             return dealt
@@ -32,8 +35,8 @@ class Recount:
             offset = sum(totals[:rank])
             pieces = [piece._replace(offset=offset, ranks=holders) for piece in pieces]
         else:  # The fixed tree needs numbers without a gap.
-            first = sum(counts[:rank])
-            pieces = [piece._replace(number=first + k) for k, piece in enumerate(pieces)]
+            kept = sorted(number for sizes in numbered for number in sizes if sizes[number])
+            pieces = [piece._replace(number=bisect_left(kept, piece.number)) for piece in pieces]
         return dealt._replace(
             size=sum(totals),
             passes=min(sum(counts), dealt.passes),

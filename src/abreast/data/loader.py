@@ -267,6 +267,8 @@ class Loader:
         first = cursor = self._begin_epoch(current)
         seed, epoch, position, _, _, *keying = first.place
         dealer = Dealer(scope.rank, scope.size, self._micro_batch_size, self._max_tokens)
+        if stepper.shards is not None:
+            dealer = dealer._replace(in_step=True, in_turn=stepper.shards.bitwise)
         micro_batch_size = None if dealer.is_shared else self._micro_batch_size or 1
         paces = self._paces if self._balances and scope.size == self._paces.ranks > 1 else None
         forecast = None if paces is None else Forecast(paces, self._lag)

@@ -25,6 +25,7 @@ from abreast.data.progress import Progress
 from abreast.data.seeding import Seeds
 from abreast.errors import ConfigError, call_site, whole_number
 from abreast.order.seeds import Purpose, derive
+from abreast.pieces import Piece
 from abreast.runtime.randomness import Snapshot, seed_all
 
 # How far `imap` runs ahead, for each rank.
@@ -119,13 +120,21 @@ class Mapper:
             count = window
             while count == window:
                 own, count, digest = [], 0, 0
-                for count, dealt in enumerate(islice(batches, window), 1):
-                    digest = derive(digest, dealt.digest or 0)
-                    with Snapshot(self._scope.device), torch.no_grad():
-                        for piece in dealt.pieces:
-                            result = self._apply(fn, piece.data, piece.seed, piece.size)
-                            own.append(((count, piece.number), (result, rows_of(result, piece))))
+                with self._scope.serving():
+                    for count, dealt in enumerate(islice(batches, window), 1):
+                        digest = derive(digest, dealt.digest or 0)
+                        own += self._over_pieces(fn, dealt.pieces, count)
                 yield same_order(name, digest), own
+
+    def _over_pieces(
+        self, fn: Callable[[Any], Any], pieces: Sequence[Piece], batch: int
+    ) -> _Numbered:
+        own: _Numbered = []
+        with Snapshot(self._scope.device), torch.no_grad():
+            for piece in pieces:
+                result = self._apply(fn, piece.data, piece.seed, piece.size)
+                own.append(((batch, piece.number), (result, rows_of(result, piece))))
+        return own
 
     def _over_items(
         self, name: str, fn: Callable[[Any], Any], items: Any, window: int, seed: int
@@ -141,7 +150,7 @@ class Mapper:
                 key = derive(answers.values[0][0], Purpose.MAP)
                 progress.begin("map", done, length if content is items else None)
                 counter, own = f"map/{scope.heartbeat.entered}", []
-                with Snapshot(scope.device):
+                with Snapshot(scope.device), scope.serving():
                     for place in self._claim(call, counter, len(numbers)):
                         item = content[numbers[place]]
                         result = self._apply(fn, item, derive(key, start + place), None)

@@ -77,6 +77,8 @@ class Reduction:
     """For a mean in which gradients that are equal on all ranks must keep every bit."""
     check: bool = False
     """Whether to look for NaN and inf on the way, where that is cheaper than beforehand."""
+    sent: Gradients = field(default_factory=dict)
+    """For the checks, a number that sums up each block of a sharded model's gradient."""
 
     unchecked: Sequence[Tensor] | None = None
     """What will not be looked at on the way. None stands for all terms."""
@@ -259,7 +261,7 @@ class Reducer:
                 subtree for offer in offers.by_rank().values() for subtree in offer.subtrees
             ]
             total = tree.fold(zip(subtrees, terms, strict=True), add_gradients)
-            return {n: _like(work.parameters[n], _scaled(g, work.scale)) for n, g in total.items()}
+            return {n: _like(work.parameters[n], scaled(g, work.scale)) for n, g in total.items()}
         for term in terms:
             total = add_gradients(total, term)
         return {n: divide(g.to(work.parameters[n].device), divisor) for n, g in total.items()}
@@ -306,7 +308,7 @@ def _choose_riders(work: Reduction, bucket: Bucket, arena: SharedMemory) -> None
 def _by_itself(work: Reduction, divisor: float | Tensor) -> Gradients:
     if work.subtrees:
         total = tree.fold(zip(work.subtrees, work.terms, strict=True), add_gradients)
-        return {n: _like(work.parameters[n], _scaled(g, work.scale)) for n, g in total.items()}
+        return {n: _like(work.parameters[n], scaled(g, work.scale)) for n, g in total.items()}
     own = work.terms[0] if work.terms else {}
     scale = work.scale / divisor
     if isinstance(scale, Tensor) or scale != 1:
@@ -329,12 +331,14 @@ def _union(offers: Gathered[Offer]) -> tuple[Sequence[int], Sequence[int]]:
 
 
 def _order(subtrees: Sequence[Sequence[Subtree]], scale: float) -> Order:
-    pairs = tree.additions(tuple([subtree for theirs in subtrees for subtree in theirs]))
+    everyones = tuple([subtree for theirs in subtrees for subtree in theirs])
+    pairs = tree.additions(everyones)
+    total = pairs[-1][0] if pairs else 0
 
     def combine(rows: list[Tensor]) -> None:
         for left, right in pairs:
             rows[left].add_(rows[right])
-        _scaled(rows[0], scale)
+        scaled(rows[0].copy_(rows[total]) if total else rows[0], scale)
 
     return Order(tuple(map(len, subtrees)), combine)
 
@@ -349,7 +353,8 @@ def _note(work: Reduction, bucket: Bucket | RowBucket, outcome: int) -> None:
         work.culprit = min(found if work.culprit is None else [*found, work.culprit])
 
 
-def _scaled(total: Tensor, scale: float) -> Tensor:
+def scaled(total: Tensor, scale: float) -> Tensor:
+    """Scale a sum in fixed order, in place unless it is sparse."""
     if total.is_sparse:
         return total * scale
     # Adding zero turns -0.0 into 0.0. Which of them a sum gives depends on who added zeros.

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from operator import itemgetter
 from typing import Generic, NamedTuple, TypeVar
 
 _Term = TypeVar("_Term")
@@ -50,16 +51,17 @@ class Tree(Generic[_Term]):
 
 
 def fold(subtrees: Iterable[tuple[Subtree, _Term]], add: Callable[[_Term, _Term], _Term]) -> _Term:
-    """Return the sum of the subtrees of all ranks, given in rank order."""
+    """Return the sum of the subtrees of all ranks, given in any order."""
     tree = Tree(add)
-    for subtree, term in subtrees:
+    for subtree, term in sorted(subtrees, key=itemgetter(0)):
         tree.push(subtree, term)
     return tree.total()
 
 
 @lru_cache(maxsize=16)
 def additions(subtrees: tuple[Subtree, ...]) -> list[tuple[int, int]]:
-    """Return `fold`'s steps as pairs: add the second term to the first. The sum ends up in term 0.
+    """Return `fold`'s steps as pairs: add the second term to the first. The sum ends up in the
+    term that has micro-batch 0.
 
     >>> additions((Subtree(0, 2), Subtree(2, 1), Subtree(3, 1), Subtree(4, 2)))
     [(1, 2), (0, 1), (0, 3)]

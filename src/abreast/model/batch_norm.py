@@ -80,7 +80,7 @@ class BatchNorms:
         self._added = 0
         self._visited: dict[int, _Layer] = {}
         """Those that have run on this rank since the ranks last compared."""
-        self._observations = running.Observations(scope, self._modules)
+        self._observations = running.Observations(scope, self._modules, bitwise)
         self._active: list[Any] = []
         self._interception: AbstractContextManager[Any] = _Interception(self._batch_norm)
 
@@ -172,7 +172,7 @@ class BatchNorms:
 
     def report(self, loop: Loop | None) -> Statistics | None:
         waves, scope = self._observations.waves(), self._scope
-        observed = {number for numbers, _ in waves for number in numbers}
+        observed = {number for numbers, *_ in waves for number in numbers}
         is_leader = loop is not None and loop.leader == scope.rank
         some_missed = loop and loop.pieces and len(loop.pieces[-1].ranks) < scope.size
         visited, self._visited = self._visited, {}

@@ -55,6 +55,12 @@ class Parameters:
             parameter.register_post_accumulate_grad_hook(self._hook)
             parameter.requires_grad_(was)
 
+    def reserve(self, name: str) -> int:
+        """Return a number for something of a sharded model, which is not kept here."""
+        self._any_shared, number = True, next(self._shared)
+        self.names[number] = name
+        return number
+
     def is_empty(self) -> bool:
         """Say whether none was ever added. Unlike `alive`, that is the same on all ranks."""
         return not (self.names if self._scope.alone else self._any_shared)

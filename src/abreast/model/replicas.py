@@ -26,7 +26,7 @@ class Replicas:
         self.norms = BatchNorms(scope, bitwise)
         self.buffers = Buffers(scope, bitwise)
         self.added = 0
-        """How often `add` has been called with a model."""
+        """How many models have been replicated or sharded."""
         self.has_buffers = False
         self.expects_overflow = False
         """Whether there is a `GradScaler`, for which gradients that are not finite are routine."""
@@ -51,11 +51,16 @@ class Replicas:
         # What one rank replicates by itself must not take up numbers that all ranks share.
         for name, parameter in parameters.items():
             self.parameters.add(name, parameter, scope.alone, reduce_dtype)
+        self.follow(model, sync_batch_norm, buffers)
+
+    def follow(self, model: Any, sync_batch_norm: bool, rules: Rules) -> None:
+        """Keep the buffers equal of a model that has just been replicated or sharded."""
+        scope = self._scope
         if isinstance(model, nn.Module) and not scope.alone:
             # One process needs no help with BatchNorm, unless it must round as several do.
             if scope.size > 1 or self._bitwise:
                 self.norms.add(model, sync_batch_norm)
-            self.buffers.add(model, buffers)
+            self.buffers.add(model, rules)
             self.has_buffers |= any(map(own_buffers, model.modules()))
         self.added += 1
 

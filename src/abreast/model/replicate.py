@@ -63,10 +63,15 @@ def move_and_copy(
             _SAME_MODEL,
         )
     )
-    if scope.size > 1:
-        for group in _groups(list(tensors.values())):
-            _copy_from_main(scope, group)
+    copy_from_main(scope, list(tensors.values()))
     return parameters
+
+
+def copy_from_main(scope: Scope, tensors: list[Tensor]) -> None:
+    """Give these rank 0's values. The ranks must have agreed on their shapes."""
+    if scope.size > 1:
+        for group in _groups(tensors):
+            _copy_group(scope, group)
 
 
 def _move(model: Tensor | nn.Module, device: torch.device) -> None:
@@ -92,7 +97,7 @@ def _refuse_the_unfit(model: Any, sync_batch_norm: bool) -> None:
     if isinstance(model, nn.Module):
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         for name, module in model.named_modules():
-            if problem := _problem_of(name, module, sync_batch_norm):
+            if problem := problem_of(name, module, sync_batch_norm):
                 raise refuse(problem)
     elif isinstance(model, Tensor) and model.is_leaf:
         tensors = {"the parameter": model}
@@ -109,7 +114,7 @@ def _refuse_the_unfit(model: Any, sync_batch_norm: bool) -> None:
             )
 
 
-def _problem_of(name: str, module: nn.Module, sync_batch_norm: bool) -> str | None:
+def problem_of(name: str, module: nn.Module, sync_batch_norm: bool) -> str | None:
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return "takes the place of DistributedDataParallel: pass the bare model."
     if isinstance(module, nn.SyncBatchNorm):
@@ -146,7 +151,7 @@ def _groups(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         yield group
 
 
-def _copy_from_main(scope: Scope, tensors: list[Tensor]) -> None:
+def _copy_group(scope: Scope, tensors: list[Tensor]) -> None:
     # By way of copies, since a tensor may have gaps, or be of a class with no memory of its own.
     copies = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in tensors]
     if scope.rank == 0:

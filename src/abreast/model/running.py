@@ -20,17 +20,18 @@ from abreast.comm.scope import Scope
 from abreast.model.normalise import blend
 from abreast.runtime.torch_private import add_each, copy_each
 
-Wave = tuple[tuple[int, ...], float | None]
-"""Layers that one micro-batch went through and that are blended in one go, and their momentum."""
+Wave = tuple[tuple[int, ...], float | None, int]
+"""Layers that one micro-batch went through and that are blended in one go, their momentum, and
+with a fixed order, the micro-batch's number. Otherwise ranks hold contiguous runs."""
 
 
 class Observations:
     """The means and variances of this rank's micro-batches, until all ranks replay everyone's."""
 
-    def __init__(self, scope: Scope, modules: Mapping[int, Any]) -> None:
-        self._scope, self._modules = scope, modules
+    def __init__(self, scope: Scope, modules: Mapping[int, Any], bitwise: bool) -> None:
+        self._scope, self._modules, self._bitwise = scope, modules, bitwise
         self._tracked_before: dict[int, Tensor] = {}
-        self._waves: list[tuple[list[int], float | None]] = []
+        self._waves: list[tuple[list[int], float | None, int]] = []
         self._kind: object = None
         """What the last wave's layers have in common."""
         self._values: list[Tensor] = []
@@ -47,13 +48,15 @@ class Observations:
         # With no momentum, a layer's share depends on its own count.
         kind = piece, mean.dtype, mean.device, (number,) if momentum is None else momentum
         if kind != self._kind or number in self._waves[-1][0]:
-            self._waves.append(([], momentum))
+            self._waves.append(([], momentum, piece if self._bitwise else 0))
             self._kind = kind
         self._waves[-1][0].append(number)
         self._values += mean, variance
 
     def waves(self) -> tuple[Wave, ...]:
-        return tuple([(tuple(numbers), momentum) for numbers, momentum in self._waves])
+        return tuple(
+            [(tuple(numbers), momentum, piece) for numbers, momentum, piece in self._waves]
+        )
 
     def replay(self, waves: Gathered[tuple[Wave, ...]]) -> None:
         """Blend in what all ranks have observed. This is a collective."""
@@ -61,14 +64,13 @@ class Observations:
         self.forget()
         if not waves:
             return
-        # Ranks hold contiguous runs, so this is the order of the micro-batches.
         by_rank = waves.by_rank()
         ordered = list(chain(*by_rank.values()))
-        layers = {numbers: _layers(self._modules, numbers) for numbers, _ in set(ordered)}
+        layers = {numbers: _layers(self._modules, numbers) for numbers, *_ in set(ordered)}
         running = {numbers: _statistics(modules) for numbers, modules in layers.items()}
         sizes = {numbers: sum(map(Tensor.numel, tensors)) for numbers, tensors in running.items()}
         lengths = [
-            sum(sizes[numbers] for numbers, _ in by_rank.get(rank, ()))
+            sum(sizes[numbers] for numbers, *_ in by_rank.get(rank, ()))
             for rank in range(self._scope.size)
         ]
         dtype, device = _widest(chain(*running.values())), self._scope.device
@@ -78,10 +80,12 @@ class Observations:
             parts[self._scope.rank].copy_(_row(own, device))
         self._scope.world.all_gather(None, [[part] for part in parts])
 
-        observed = iter(table.split([sizes[numbers] for numbers, _ in ordered]))
-        for numbers, run in groupby(ordered, itemgetter(0)):
+        rows = table.split([sizes[numbers] for numbers, *_ in ordered])
+        places = sorted(range(len(ordered)), key=lambda place: ordered[place][2])
+        observed = (rows[place] for place in places)
+        for numbers, run in groupby((ordered[place] for place in places), itemgetter(0)):
             row, counters = torch.cat(running[numbers]), _counters(layers[numbers])
-            momenta = [momentum for _, momentum in run]
+            momenta = [momentum for _, momentum, _ in run]
             before = int(counters[0]) if counters and None in momenta else 0
             for count, momentum in enumerate(momenta, before + 1):
                 blend(row, next(observed), 1 / count if momentum is None else momentum)
@@ -90,7 +94,7 @@ class Observations:
 
     def forget(self) -> None:
         """Drop what was recorded, and take back the batches that it was counted as."""
-        counted = self._tracked_before.keys() & chain(*(numbers for numbers, _ in self._waves))
+        counted = self._tracked_before.keys() & chain(*(numbers for numbers, *_ in self._waves))
         if counted:
             counters = _counters(_layers(self._modules, counted))
             copy_each(counters, [self._tracked_before[number] for number in counted])

@@ -21,6 +21,7 @@ from abreast.comm.fingerprint import Call
 from abreast.comm.scope import Scope
 from abreast.errors import ConfigError, call_site
 from abreast.model.parameters import Parameters, parameters_of
+from abreast.model.replicate import is_distributed_tensor
 from abreast.optim.kinds import NAME, By, choose_grain, known_grain
 from abreast.optim.shard_map import ShardMap
 from abreast.optim.state import Parts, join
@@ -45,6 +46,10 @@ class Sharding:
 
     def add(self, optimizer: Any, by: By | None) -> None:
         self.scope.enter(NAME)
+        if isinstance(optimizer, Optimizer) and all(
+            map(is_distributed_tensor, parameters_of(optimizer))
+        ):
+            return  # Its state is divided as the model is.
         by = choose_grain(optimizer, by)
         sizes = [sum(p.numel() for p in group["params"]) for group in optimizer.param_groups]
         facts = ("optimizer", f"{type(optimizer).__name__} by {by}"), ("weights", str(sizes))

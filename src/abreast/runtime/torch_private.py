@@ -226,6 +226,47 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
         raise _lacks("Module._buffers") from None
 
 
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the live table of a module's own parameters."""
+    try:
+        return module._parameters
+    except AttributeError:
+        raise _lacks("Module._parameters") from None
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Say whether autograd knows a tensor as a view of another."""
+    return getattr(tensor, "_base", tensor) is not None
+
+
+def initialise_fsdp(model: Any) -> None:
+    """Make this the root of its FSDP modules, as otherwise the first of them to run would be."""
+    try:
+        initialise = model._get_fsdp_state()._lazy_init
+    except AttributeError:
+        raise _lacks("FSDPState._lazy_init") from None
+    initialise()
+
+
+def reset_fsdp(model: Any) -> None:
+    """Reshard all blocks of a root, and make FSDP forget the passes that it has seen."""
+    if hasattr(model, "reset_iter_state"):
+        model.reset_iter_state()
+        return
+    state = model._get_fsdp_state()  # Earlier releases of torch have only the end of a backward.
+    state._state_ctx.iter_forward_root = state._comm_ctx.all_gather_state = None
+    for inner in state._state_ctx.all_states:
+        if (group := inner._fsdp_param_group) is not None:
+            group._training_state, group._all_gather_result = type(inner._training_state).IDLE, None
+            group.reshard()
+    state._root_post_backward_final_callback()
+
+
+def unmark_fsdp(module: torch.nn.Module) -> None:
+    """transformers looks for this mark, and then makes all ranks generate in step."""
+    vars(module).pop("_is_fsdp_managed_module", None)
+
+
 def split_compiled_graphs(bucket_bytes: int | None) -> None:
     """Have `torch.compile` cut what it compiles from now on at each bucket, as it does for DDP.
 

@@ -17,6 +17,8 @@ from abreast.model.replicas import Replicas
 from abreast.runtime.introspection import instances_of
 from abreast.runtime.torch_private import backward_pass_id
 from abreast.runtime.uncompiled import uncompiled
+from abreast.shard import stepping
+from abreast.shard.shards import Shards
 from abreast.step.interop import Interop
 
 
@@ -35,6 +37,7 @@ class OptimizerGuard:
         self._strangers: Any = WeakTensorKeyDictionary()
         """Parameters that are stepped and not replicated. Each has a weak reference to the
         gradient that it got in a loop, None if it got none, or False if DDP or FSDP has it."""
+        self.shards: Shards | None = None
         self.then: Callable[[Optimizer], None] | None = None
         """The checkpoint coordinator's own look at an optimizer that is about to step."""
         register_optimizer_step_pre_hook(uncompiled(self._before_step))
@@ -48,6 +51,9 @@ class OptimizerGuard:
 
     def _watch(self, parameters: list[Tensor]) -> list[Tensor]:
         strangers = self._parameters.strangers(parameters)
+        if self.shards is not None:
+            sharded = set(map(id, self.shards.parameters().values()))
+            strangers = [parameter for parameter in strangers if id(parameter) not in sharded]
         for parameter in strangers:
             if parameter not in self._strangers and parameter.is_leaf:
                 self._strangers[parameter] = None
@@ -65,6 +71,8 @@ class OptimizerGuard:
         if scope.loop is not None or scope.unfinished is not None:
             scope.require_no_loop("optimizer.step()")
         scope.optimizer_steps += 1
+        if self.shards is not None:
+            stepping.refuse_the_unfit(scope, self.shards, optimizer)
         if scope.alone:
             return
         parameters = _parameters_of(optimizer)

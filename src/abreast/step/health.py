@@ -47,7 +47,10 @@ class Health:
         scope, search, reading = self._scope, None, None
         is_late = readback.runs_ahead(scope.device) and not scope.alone
         self._passes += loop is None
-        if work.check and work.unchecked != ():
+        if work.check and work.sent:
+            terms = [work.sent, *(work.terms if work.unchecked != () else ())]
+            search = finite.search(terms, None, loop, is_late)
+        elif work.check and work.unchecked != ():
             search = finite.search(work.terms, work.unchecked, loop, is_late)
         if scope.size > 1 and not self._replicas.parameters.is_empty():
             self._steps += 1

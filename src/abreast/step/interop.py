@@ -7,7 +7,7 @@ gradient must reach them multiplied by its weight and the number of ranks.
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -28,6 +28,8 @@ class Interop:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._models: WeakSet[Any] = WeakSet()
+        self.own: Container[Any] = ()
+        """The modules that `shard_model` has given to FSDP, which need none of this."""
         self._hooked: WeakSet[Any] = WeakSet()
         self._parameters: Any = WeakTensorKeyDictionary()
         self.called: str | None = None
@@ -47,7 +49,8 @@ class Interop:
     def adopt(self, found: Sequence[Any]) -> None:
         """Follow the models among `found` that are under DDP or FSDP."""
         for model in found:
-            if issubclass(type(model), self.kinds()) and model not in self._models:
+            is_theirs = issubclass(type(model), self.kinds()) and model not in self.own
+            if is_theirs and model not in self._models:
                 self._models.add(model)
                 self._scope.heartbeat.backward_may_wait = True
                 # FSDP's own hook, which gathers its parameters, comes between these.

@@ -23,7 +23,7 @@ class Report(NamedTuple):
     """Whether a backward pass had `count=`, and whether one did not."""
     has_unread_counts: bool = False
     counts: tuple[float, ...] = ()
-    """With a fixed order, each `count=`. They need not be whole, so they too are added in order."""
+    """With a fixed order, each `count=`. They need not be whole, so they are added exactly."""
     findings: Findings | None = None
     means: tuple[Means, ...] = ()
     """In an audited step, the denominators in each piece's loss."""

@@ -36,6 +36,7 @@ from abreast.grad.tree import Subtree, Tree
 from abreast.model.replicas import Replicas
 from abreast.pieces import Loop, Piece
 from abreast.runtime import readback
+from abreast.shard.shards import Shards, Weighting
 from abreast.step import refusals, unread, weighting
 from abreast.step.accumulation import Accumulation
 from abreast.step.audit import Audit
@@ -73,6 +74,8 @@ class Context:
     """Asks whether a model under DDP or FSDP has got a gradient in this loop."""
     news: Callable[[], object] = bool
     """Asks the checkpoint coordinator what it has to tell the other ranks."""
+    shards: Shards | None = None
+    """The sharded models, once there is one."""
     is_quiet: bool = False
     """Whether a step has ended since the last batch, and no rank had news then."""
 
@@ -99,12 +102,14 @@ class Step:
         self._counts: list[float] = []
         """Each `count=` so far, or 0 for one that only the device knows."""
         self._unread_counts: list[Tensor] = []
+        self._unread_factor: Tensor | None = None
         self._is_counting = self._is_uncounted = self.has_gradient = False
         self.has_any_gradient = False
         """Whether any rank had a backward pass. It is known when the step is done."""
         self.is_last = False
         """Whether no later piece will add to the gradient, so that its buckets may leave."""
         self._piece: Piece | None = None
+        self._shards = context.shards
         self._tree: Tree[Gradients] | None = None
         if context.bitwise and loop is not None and loop.micro_batch_size:
             self._tree = Tree(add_gradients)
@@ -126,6 +131,8 @@ class Step:
         if self._reducer.overlap is not None:
             self._reducer.overlap.begin(self._accumulation.parameters)
         if loop is not None:
+            if self._shards:
+                self._shards.begin(is_routine=self._tree is None)
             if replicas.has_buffers:
                 replicas.buffers.remember()
             if loop.timer is not None:
@@ -138,13 +145,16 @@ class Step:
         """End the last piece, and begin this one. Outside the loop it is None."""
         if self.state is State.IN_PIECE:
             self._end_piece()
+            if self._shards:
+                self._shards.next_piece()
         self.state, self._piece = State.IN_PIECE, piece
         if piece is not None and (loop := self.loop) is not None:
             scope, group = self._scope, self._group
             scope.piece, scope.rows, scope.shares_backward = piece, piece.size, False
             if piece.number or len(piece.ranks) != group.size:
                 scope.group = group.subgroup(piece.ranks, piece.number)
-            self.is_last = piece is loop.pieces[-1]
+            # Buckets that leave early would cut in among a sharded model's transfers.
+            self.is_last = piece is loop.pieces[-1] and not self._shards
             if self._audit:
                 self._audit.piece(piece.size)
             if not self._counts:
@@ -156,6 +166,8 @@ class Step:
         try:
             if self.state is State.IN_PIECE:
                 self._end_piece()
+            if self._shards:
+                self._shards.end()
             self._leave_scope(State.REPORTING)
             if context.replicas.parameters.is_empty() and not (
                 context.replicas.has_buffers or self.has_gradient
@@ -176,7 +188,7 @@ class Step:
                 tuple(self._counts) if self._tree else (),
                 findings,
                 self._audit.report() if self._audit else (),
-                _sums(work.terms[0]) if self.is_late else (),
+                _sums(work.terms[0] | work.sent) if self.is_late else (),
                 statistics,
                 changed,
                 bool(context.news()),
@@ -218,6 +230,8 @@ class Step:
             self.abort()
             raise
         self._accumulation.finish(gradients)
+        if self._shards:
+            self._shards.finish(loop.passes if loop else 1, work, divisor)
         self.state, self.has_any_gradient = State.DONE, bool(summary.has_gradient)
         scope.gradients += self.has_any_gradient or loop is None
         return True
@@ -229,12 +243,16 @@ class Step:
         self._leave_scope(State.ABORTED)
         self._accumulation.abort()
         self._reducer.abort()
+        if self._shards:
+            self._shards.abort()
         self._context.replicas.abort(restore=self.loop is not None)
 
     def report_leaving(self, site: str) -> None:
         """After `abort`, tell the ranks that wait in `end`. Raise if a gradient is lost."""
         if self._scope.heartbeat.disagreements != self._disagreements:
             return  # An error has ended the step on all ranks.
+        if self._shards:
+            self._shards.report_leaving()
         if self._reducer.overlap is not None:
             self._reducer.overlap.flush(0.0)
         reports, summary = self._exchange(Report(has_gradient=self.has_gradient, left_at=site), 0.0)
@@ -255,6 +273,14 @@ class Step:
             else:
                 overlap.spoil()
 
+    def on_sharded_gradient(self) -> Weighting:
+        """A sharded model's gradients do not stay in `.grad`, so each is weighted as it comes."""
+        if not (self._is_counting or self._is_uncounted):
+            self._note_backward(None)
+        if self._tree is not None and self._piece is not None:
+            return Weighting(self._leaf_scale(self._piece), self._piece.number)
+        return Weighting(self._scale(), None, self._unread_factor)
+
     def backward(
         self, loss: Tensor, weight: float | Tensor | None, options: dict[str, Any]
     ) -> None:
@@ -271,7 +297,7 @@ class Step:
             self._note_backward(0)
             self._unread_counts.append(count.detach().reshape(()).to(torch.float64, copy=True))
             scale = accumulation.scale if accumulation.used else 1.0
-            factor = self._unread_counts[-1] / scale
+            factor = self._unread_factor = self._unread_counts[-1] / scale
             replicated = self._context.replicas.parameters
             run = partial(unread.run_backward, loss, factor, replicated, accumulation.parameters)
         else:
@@ -288,11 +314,12 @@ class Step:
         try:
             run(**options)
         finally:
-            self._is_counting = False
+            self._is_counting, self._unread_factor = False, None
 
     def is_pending(self, parameters: list[Tensor] | None = None) -> bool:
         """Say whether any of these, or of all, still has a gradient from this step."""
-        return self._accumulation.holds_any(parameters)
+        is_sharded = self._shards is not None and self._shards.holds_any(parameters)
+        return is_sharded or self._accumulation.holds_any(parameters)
 
     def was_cleared(self) -> bool:
         """Say whether the user has cleared all that this step has added."""
@@ -331,6 +358,7 @@ class Step:
         replicas = self._context.replicas
         dtypes = [tensor.dtype for tensor in (loss, *self._accumulation.parameters.values())]
         dtypes += replicas.parameters.reduce_dtypes.values()
+        dtypes += self._shards.dtypes if self._shards else ()
         return replicas.expects_overflow or torch.float16 in dtypes
 
     # The parts of `piece` and `end`
@@ -342,18 +370,23 @@ class Step:
     def _scale(self) -> float:
         return 1 / self._group.size if self._averages_all else self._accumulation.scale
 
+    def _leaf_scale(self, piece: Piece) -> float:
+        """A piece goes into the tree on a scale that does not depend on which rank had it. That is
+        a full micro-batch's, so most pieces need no scaling."""
+        assert self.loop is not None and self.loop.micro_batch_size
+        size = self._accumulation.scale if self._counts else piece.size
+        return size / self.loop.micro_batch_size
+
     def _end_piece(self) -> None:
-        if (piece := self._piece) is None or (loop := self.loop) is None:
+        if (piece := self._piece) is None:
             return
         self._accumulation.check()
+        if self._shards and (number := self._shards.tampered()) is not None:
+            refusals.tampering(self._scope, self._context.replicas.parameters.names, number)
         self._scope.group = self._group
         self._scope.heartbeat.work += 1
-        if self._tree is not None and loop.micro_batch_size:
-            # Each piece goes into the tree, on a scale that does not depend on which rank had
-            # it. That is a full micro-batch's, so most pieces need no scaling.
-            scale = (
-                self._accumulation.scale if self._counts else piece.size
-            ) / loop.micro_batch_size
+        if self._tree is not None:
+            scale = self._leaf_scale(piece)
             term = {n: g.to(wide(g.dtype)) for n, g in self._accumulation.take().items()}
             if scale != 1:
                 term = {
@@ -385,6 +418,8 @@ class Step:
         accumulation, context = self._accumulation, self._context
         work = Reduction(accumulation.parameters, [], self._scale(), is_counted=bool(self._counts))
         work.check = context.health.wants_check()
+        if self._shards:
+            work.sent = self._shards.squares
         if self._tree is None:
             work.terms = [accumulation.gradients()]
             work.keeps_equals = context.bitwise and self._averages_all
@@ -416,7 +451,7 @@ class Step:
             theirs = {n for r in reports.values for n in (*r.offer.dense, *r.offer.sparse)}
             work.terms[0] |= self._accumulation.gradients(theirs - work.terms[0].keys())
         if self._tree is not None and (loop := self.loop) is not None:
-            total = sum(count for report in reports.by_rank().values() for count in report.counts)
+            total = math.fsum(count for r in reports.by_rank().values() for count in r.counts)
             work.scale = (loop.micro_batch_size or 1) / (total or loop.size)
         elif summary.has_unread_counts:
             work.riders = ()

@@ -24,6 +24,7 @@ from abreast.model.replicas import Replicas
 from abreast.pieces import Loop
 from abreast.runtime.introspection import instances_of
 from abreast.runtime.torch_private import after_backward, backward_pass_id
+from abreast.shard.shards import Shards, Weighting
 from abreast.step import refusals
 from abreast.step.audit import Audit
 from abreast.step.guard import OptimizerGuard
@@ -80,6 +81,18 @@ class Stepper:
     def follow_with(self, follower: Follower) -> None:
         self._follower, self._context.news = follower, follower.news
         self._guard.then = follower.before_optimizer_step
+
+    @property
+    def shards(self) -> Shards | None:
+        """The sharded models, once there is one."""
+        return self._context.shards
+
+    def expect_shards(self) -> Shards:
+        if self._context.shards is None:
+            shards = Shards(self.scope, self._context.bitwise, self._on_sharded_gradient)
+            self._context.shards = shards
+            self._interop.own, self._guard.shards = shards.modules, shards
+        return self._context.shards
 
     def begin(self, loop: Loop, line: Hashable) -> Step:
         """Return the step of a loop over a batch. `line` tells the script's loops apart."""
@@ -203,8 +216,15 @@ class Stepper:
     # Outside the loop
 
     def _on_gradient_outside(self, number: int, gradient: Tensor) -> None:
-        if self.scope.alone or self.scope.taking_turns:
-            return
+        if not (self.scope.alone or self.scope.taking_turns):
+            self._step_of_pass().on_gradient(number, gradient)
+
+    def _on_sharded_gradient(self) -> Weighting:
+        step = self._looped if self.scope.loop is not None else self._step_of_pass()
+        assert step is not None
+        return step.on_sharded_gradient()
+
+    def _step_of_pass(self) -> Step:
         step = self._outside
         if step is None or not (self._is_driving or self._awaited_pass == backward_pass_id()):
             step = self._open_outside(is_counted=False)
@@ -212,7 +232,7 @@ class Stepper:
             self._awaited_pass = backward_pass_id()
             if not self._is_deferring:
                 after_backward(self._end_outside)
-        step.on_gradient(number, gradient)
+        return step
 
     def _open_outside(self, *, is_counted: bool) -> Step:
         step = self._outside
@@ -224,13 +244,13 @@ class Stepper:
         if step is None:
             step = self._outside = Step(self._context, None, is_counted)
             step.piece(None)
-        step.is_last = not self._is_deferring
+        step.is_last = not (self._is_deferring or self.shards)
         return step
 
     def _end_outside(self) -> None:
         step, self._outside = self._outside or self._open_outside(is_counted=False), None
         self._interop.called = None
-        if self.scope.size == 1 and not step.is_counted:
+        if self.scope.size == 1 and not (step.is_counted or self.shards):
             self.scope.gradients += 1
             return
         self.scope.enter(_END_OF_PASS)

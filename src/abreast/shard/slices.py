@@ -1,0 +1,63 @@
+"""A rank's slice of a sharded tensor: a run of its rows, cut as `torch.chunk` cuts them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def rows_of(rows: int, rank: int, ranks: int) -> slice:
+    """Return the rows that `rank` holds.
+
+    >>> [list(range(5)[rows_of(5, rank, 4)]) for rank in range(4)]
+    [[0, 1], [2, 3], [4], []]
+    """
+    each = -(-rows // ranks)
+    return slice(min(rank * each, rows), min((rank + 1) * each, rows))
+
+
+def local(distributed: Any) -> Tensor:
+    """Return what this rank holds of a DTensor. Writing to it changes the DTensor."""
+    with torch.no_grad():
+        own: Tensor = distributed.to_local()
+        return own.detach()
+
+
+def like(distributed: Any, own: Tensor) -> Tensor:
+    """Return a DTensor that is divided as `distributed` is, of which this rank holds `own`."""
+    result: Tensor = type(distributed).from_local(
+        own,
+        distributed.device_mesh,
+        distributed.placements,
+        shape=distributed.shape,
+        stride=distributed.stride(),
+    )
+    return result
+
+
+def region(distributed: Any) -> tuple[slice, ...] | None:
+    """Return where this rank's slice lies in a DTensor, or None if that is no plain box."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    mesh, box = distributed.device_mesh, [slice(0, length) for length in distributed.shape]
+    if (coordinate := mesh.get_coordinate()) is None:
+        return None
+    for place, ranks, placement in zip(coordinate, mesh.shape, distributed.placements, strict=True):
+        if type(placement) is Shard:
+            outer = box[placement.dim]
+            inner = rows_of(outer.stop - outer.start, place, ranks)
+            box[placement.dim] = slice(outer.start + inner.start, outer.start + inner.stop)
+        elif type(placement) is not Replicate:
+            return None
+    return tuple(box)
+
+
+def divide_like(distributed: Any, whole: Tensor) -> Tensor:
+    """Return a whole tensor, which every rank has, divided as `distributed` is."""
+    box = region(distributed)
+    assert box is not None
+    own = whole.detach()[box]
+    own = own.to(distributed.device, copy=True, memory_format=torch.contiguous_format)
+    return like(distributed, own)
