@@ -81,6 +81,7 @@ class World:
 
     @property
     def rank(self) -> int:
+        """This process's number, from 0."""
         return self._connection.rank
 
     @property
@@ -90,6 +91,7 @@ class World:
 
     @property
     def local_rank(self) -> int:
+        """This process's number on its host."""
         return self._connection.local_rank
 
     @property
@@ -99,6 +101,7 @@ class World:
 
     @property
     def is_main(self) -> bool:
+        """True on rank 0."""
         return self.rank == 0
 
     @property
@@ -108,14 +111,17 @@ class World:
 
     @property
     def device(self) -> torch.device:
+        """Where this rank's models and pieces go."""
         return self._scope.device
 
     @property
     def seed(self) -> int:
+        """The seed that `init` was given, or drew."""
         return self._seed
 
     @property
     def bitwise(self) -> bool:
+        """Whether any number of processes gives the same bits."""
         return self._bitwise
 
     @property

@@ -21,7 +21,7 @@ from abreast.errors import ConfigError, warn
 
 
 class Broadcast(Function):
-    """`Broadcast.apply(devices, *inputs)` puts every input on every device.
+    """Put every input on every device.
 
     The result is flat, device by device: `(a0, b0, a1, b1)`. On the first device, an input that
     is already there shares its storage with its output. All other outputs are copies, even if a
@@ -60,7 +60,7 @@ class Broadcast(Function):
 
 
 class ReduceAddCoalesced(Function):
-    """`ReduceAddCoalesced.apply(destination, num_inputs, *terms)` sums what `Broadcast` lays out.
+    """Sum what `Broadcast` lays out.
 
     It returns `num_inputs` new tensors on `destination`, each added up in device order. A sum is
     sparse if all its terms are. Backward broadcasts.
@@ -108,7 +108,7 @@ class ReduceAddCoalesced(Function):
 
 
 class Scatter(Function):
-    """`Scatter.apply(devices, chunk_sizes, dim, input)` gives each device a copy of one piece.
+    """Give each device a copy of one piece.
 
     With `chunk_sizes=None` the pieces are those of `torch.chunk`, so there may be fewer than
     devices. Copies from the CPU to an accelerator go by a side stream. Backward gathers.
@@ -151,7 +151,7 @@ class Scatter(Function):
 
 
 class Gather(Function):
-    """`Gather.apply(destination, dim, *inputs)` concatenates tensors on one device.
+    """Concatenate tensors on one device.
 
     If all are 0-d and `dim` is 0, it warns and returns them as a vector. Backward scatters.
     """
