@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -350,6 +351,27 @@ class World:
         arguments = model, blocks, param_dtype, weights, init
         shard_model(self._scope, self._replicas, self._stepper.expect_shards, *arguments)
         return model
+
+    def export(
+        self,
+        model: torch.nn.Module,
+        directory: str | os.PathLike[str],
+        *,
+        trainable_only: bool = False,
+    ) -> Path:
+        """Write any model, sharded or not, as safetensors that `from_pretrained` reads.
+
+        Every rank calls it. Rank 0 writes, one tensor at a time, and all get its folder.
+
+        Args:
+            model: Its configuration is written too, if it has one as transformers' models do.
+            directory: Files of an earlier export there are replaced once the new ones are whole.
+            trainable_only: Write only a peft model's adapter. Of any other model, write only the
+                buffers and the parameters that require a gradient.
+        """
+        from abreast.shard.export import export
+
+        return export(self._scope, model, directory, trainable_only)
 
     @uncompiled
     def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:

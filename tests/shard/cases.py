@@ -331,6 +331,26 @@ class Autocast(Case):
     batch_size = 8  # So that a piece's weight is a power of two, which bfloat16 does not round.
 
 
+class Narrow(Layer):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.randn(6))
+
+    def forward(self, x):
+        return super().forward(x) + self.shift
+
+
+class TwoDtypes(Case):
+    tolerance = 1e-6
+
+    def model(self):
+        model = Net(Narrow).double()
+        model.spare = nn.Parameter(torch.ones(3))
+        for layer in model.layers:
+            layer.shift.data = layer.shift.data.float()
+        return model
+
+
 class Compiled(Case):
     samples, batch_size, micro_batch_size, steps = 12, 6, 2, 3
 
@@ -379,6 +399,7 @@ CASES = {
     "outside the loop": Outside(net=Tied),
     "outside the loop, reentrant": Outside(net=checkpointed(True)),
     "autocast": Autocast(),
+    "two dtypes": TwoDtypes(),
 }
 
 

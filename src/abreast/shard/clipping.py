@@ -18,7 +18,7 @@ from abreast.comm.scope import Scope
 from abreast.errors import ConfigError, call_site
 from abreast.model.replicate import is_distributed_tensor
 from abreast.runtime.torch_private import multiply_each
-from abreast.shard.slices import local, region
+from abreast.shard.slices import is_by_rows, local, rows_of
 
 NAME = "world.clip_grad_norm_(parameters, max_norm)"
 
@@ -88,9 +88,8 @@ def _rows_held(scope: Scope, gradient: Any) -> slice | None:
             f"{NAME} at {call_site()} is inside world.on_main or world.map, but a sharded "
             "gradient takes all ranks. Move it out."
         )
-    is_by_rows = [placement.is_shard(0) for placement in gradient.placements] == [True]
-    box = region(gradient) if is_by_rows and gradient.device_mesh.size() == scope.size else None
-    return box[0] if box else None
+    is_sliced = is_by_rows(gradient, scope.size)
+    return rows_of(len(gradient), scope.rank, scope.size) if is_sliced else None
 
 
 def _widest(gradients: list[Tensor]) -> torch.dtype:

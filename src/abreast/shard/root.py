@@ -6,7 +6,8 @@ FSDP does so only in the model's own `forward`, which `generate` under peft, or 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,19 @@ from abreast.shard.block import Block
 from abreast.shard.choice import Unit, Weight
 from abreast.shard.shards import Shards
 from abreast.shard.slices import divide_like, local
+
+
+@contextmanager
+def frozen(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """FSDP wants one dtype for all that is trained, for the sake of sums that it will not make."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
 
 
 class Root:
@@ -84,7 +98,8 @@ class Root:
         if self._trained is not None:
             return
         self._refuse_the_unfit()
-        self._model.unshard()
+        with frozen(parameter for _, parameter, _ in self._weights):
+            self._model.unshard()
         for weight, parameter, gathered in self._weights:
             if weight.is_whole:
                 gathered.data.copy_(local(parameter))

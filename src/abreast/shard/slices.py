@@ -37,6 +37,14 @@ def like(distributed: Any, own: Tensor) -> Tensor:
     return result
 
 
+def is_by_rows(distributed: Any, ranks: int) -> bool:
+    """Say whether each of `ranks` ranks holds its `rows_of` a DTensor."""
+    from torch.distributed.tensor import Shard
+
+    is_in_order: bool = distributed.device_mesh.mesh.tolist() == list(range(ranks))
+    return is_in_order and distributed.placements == (Shard(0),)
+
+
 def region(distributed: Any) -> tuple[slice, ...] | None:
     """Return where this rank's slice lies in a DTensor, or None if that is no plain box."""
     from torch.distributed.tensor import Replicate, Shard

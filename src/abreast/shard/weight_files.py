@@ -1,15 +1,17 @@
-"""Find a model's tensors in safetensors files, as Hugging Face lays them out."""
+"""Find a model's tensors in safetensors files as Hugging Face lays them out, and write one."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from abreast.comm.codec import raw
 from abreast.errors import ConfigError, call_site
 from abreast.shard.choice import NAME
 
@@ -17,10 +19,39 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 # What `torch.compile` and activation checkpointing put into a name.
 _WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
 
+DTYPES = {
+    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+    torch.bool: "BOOL",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+}
+
 
 def plain_name(name: str, *others: str) -> str:
     """Return a tensor's name as it would be without the wrappers of its modules."""
     return ".".join(part for part in name.split(".") if part not in (*_WRAPPERS, *others))
+
+
+def write_weights(path: Path, outline: Mapping[str, Tensor], values: Iterator[Tensor]) -> None:
+    """Write tensors like those of `outline` as they come. safetensors' writer needs all at once."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, tensor in outline.items():
+        span = start, start + tensor.numel() * tensor.itemsize
+        header[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        start = span[1]
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "xb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _ in outline:
+            file.write(raw(next(values)))
+        file.flush()
+        os.fsync(file.fileno())
 
 
 class WeightFiles:

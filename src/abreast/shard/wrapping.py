@@ -25,7 +25,7 @@ from abreast.runtime import torch_private
 from abreast.runtime.device import backend_for
 from abreast.shard.block import Block, Slot
 from abreast.shard.choice import Unit, Weight
-from abreast.shard.root import Root
+from abreast.shard.root import Root, frozen
 from abreast.shard.shards import Shards
 
 
@@ -59,7 +59,8 @@ def wrap(
         if weight.is_whole:
             whole = DTensor.from_local(weight.get().detach(), mesh, [Replicate()])
             weight.put(nn.Parameter(whole, weight.get().requires_grad))
-    _initialise(root.module, weights)
+    with frozen(weight.get() for weight in weights):
+        torch_private.initialise_fsdp(root.module)
 
     blocks, gathered = [], dict[Weight, nn.Parameter]()
     for unit in root.walk():
@@ -77,24 +78,15 @@ def wrap(
     shards.models.add(Root(scope, shards, root, blocks, gathered))
 
 
-def _initialise(model: nn.Module, weights: Sequence[Weight]) -> None:
-    """FSDP wants one dtype for all that is trained, for the sake of sums that it will not make."""
-    trained = [weight.get() for weight in weights if weight.get().requires_grad]
-    for parameter in trained:
-        parameter.requires_grad_(False)
-    torch_private.initialise_fsdp(model)
-    for parameter in trained:
-        parameter.requires_grad_(True)
-
-
 def _connect(scope: Scope, shards: Shards, unit: Unit, block: Block) -> dict[Weight, nn.Parameter]:
     """Return the parameters that the forward pass uses. FSDP makes them once, and refills them."""
     module: Any = unit.module
     module.set_custom_reduce_scatter(_Transport(_lost_gradient))
     module.set_custom_all_gather(_Transport(partial(_check_layout, block, scope.rank, scope.size)))
-    module.unshard()
-    gathered = {weight: weight.get() for weight in unit.weights}
-    module.reshard()
+    with frozen(weight.get() for weight in unit.weights):
+        module.unshard()
+        gathered = {weight: weight.get() for weight in unit.weights}
+        module.reshard()
     module.set_custom_all_gather(_Transport(partial(_gather, shards, block, scope.size)))
     for weight, (number, slot) in zip(unit.weights, block.slots.items(), strict=True):
         if slot.is_whole:
