@@ -16,13 +16,13 @@ from abreast.comm.fingerprint import Call
 from abreast.errors import AbreastError, ConfigError, call_site
 from abreast.nested import flatten
 from abreast.order.seeds import Purpose, derive
-from abreast.pieces import Loop
+from abreast.pieces import Loop, Piece
 from abreast.runtime.introspection import is_breaking, is_unpacking
 from abreast.runtime.randomness import Snapshot, seed_all
 from abreast.step.step import Step
 from abreast.step.stepper import Stepper
 
-_TOTAL = Call("batch.total(fn)")
+_TOTAL, _GATHER = Call("batch.total(fn)"), Call("batch.gather(fn)")
 _NEEDS_THE_LOOP = """\
 A batch holds this rank's pieces, which may be none or several. Loop over it:
 
@@ -42,6 +42,8 @@ class Batch:
         self._stepper, self._scope = stepper, stepper.scope
         self._loop, self._indices, self._on_done = loop, indices, on_done
         self._loops = 0
+        self._visited: Piece | None = None
+        """The piece that the function of `gather` or `total` has."""
 
     @property
     def size(self) -> int:
@@ -56,25 +58,26 @@ class Batch:
     @property
     def offset(self) -> int:
         """The current piece's first row in its forward pass, and so in `world.concat`."""
-        if self._scope.loop is not self._loop or self._scope.piece is None:
-            raise ConfigError(
-                f"batch.offset at {call_site()} belongs to a piece: read it in `for ... in batch`."
-            )
-        return self._scope.piece.offset
+        return self._piece("offset").offset
+
+    @property
+    def piece_size(self) -> int:
+        """The number of samples in the current piece."""
+        return self._piece("piece_size").size
+
+    @property
+    def piece_number(self) -> int:
+        """Which of the batch's forward passes the current piece belongs to, from 0."""
+        return self._piece("piece_number").number
+
+    def gather(self, fn: Callable[[Any], Any]) -> list[Any]:
+        """Return `fn(piece)` for all ranks' pieces, in order. Call it before the loop."""
+        return self._gather(_GATHER, fn)
 
     def total(self, fn: Callable[[Any], Any]) -> Any:
         """Return the sum of `fn(piece)` over the whole batch. Call it before the loop."""
-        scope, own = self._scope, []
-        group = scope.enter(_TOTAL.name)
-        with Snapshot(scope.device), torch.no_grad(), scope.serving():
-            for piece in self._loop.pieces:
-                seed_all(derive(piece.seed, Purpose.MAP), scope.device)
-                with scope.by_itself(piece.size):
-                    own.append((piece.number if self._loop.micro_batch_size else 0, fn(piece.data)))
         # Piece by piece rather than rank by rank, so that rounding does not depend on N.
-        parts = objects.all_gather(group, _TOTAL, own)
-        numbered = sorted((pair for part in parts for pair in part), key=operator.itemgetter(0))
-        values = [flatten(value, sort_keys=True) for _, value in numbered]
+        values = [flatten(value, sort_keys=True) for value in self._gather(_TOTAL, fn)]
         columns = zip(*(leaves for leaves, _ in values), strict=True)
         return values[0][1].rebuild(reduce(operator.add, map(_countable, c)) for c in columns)
 
@@ -92,6 +95,29 @@ class Batch:
 
     def __repr__(self) -> str:
         return f"<Batch of {self.size} samples, {len(self._loop.pieces)} pieces on this rank>"
+
+    def _piece(self, name: str) -> Piece:
+        piece = self._visited or (self._scope.piece if self._scope.loop is self._loop else None)
+        if piece is None:
+            raise ConfigError(
+                f"batch.{name} at {call_site()} belongs to a piece: read it in `for ... in batch`."
+            )
+        return piece
+
+    def _gather(self, call: Call, fn: Callable[[Any], Any]) -> list[Any]:
+        scope, own = self._scope, []
+        group = scope.enter(call.name)
+        try:
+            with Snapshot(scope.device), torch.no_grad():
+                for piece in self._loop.pieces:
+                    self._visited = piece
+                    seed_all(derive(piece.seed, Purpose.MAP), scope.device)
+                    with scope.by_itself(piece.size):
+                        own.append((piece.number, fn(piece.data)))
+        finally:
+            self._visited = None
+        numbered = [pair for part in objects.all_gather(group, call, own) for pair in part]
+        return [value for _, value in sorted(numbered, key=operator.itemgetter(0))]
 
     def _run(self, line: Hashable) -> Generator[Any, None, None]:
         loop, device, events, repeat = (
