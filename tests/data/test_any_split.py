@@ -108,6 +108,32 @@ def test_dropped_samples_change_no_bit_and_a_collate_fn_that_drops_none_costs_no
     assert launch(main, n=3) == [(gradient, 1)] * 3
 
 
+@pytest.mark.parametrize("n", [1, 2])
+def test_samples_that_collate_fn_filters_by_their_values_count_rightly_or_are_refused(n):
+    def positive(samples):
+        return torch.stack([x for x in samples if x > 0])
+
+    def train(world, values, **options):
+        w = world.replicate(nn.Parameter(torch.ones(())))
+        for batch in world.loader(list(torch.tensor(values)), 4, collate_fn=positive, **options):
+            for x in batch:
+                (w * x).mean().backward()
+        return w.grad.item()
+
+    def main():
+        world = abreast.init()
+        from_the_start = train(world, [-1.0, 9, 3, 3, 6, 6, -1, 12], micro_batch_size=2)
+        return from_the_start, train(world, [1.0] * 40 + [-1, 9, 3, 3], micro_batch_size=2)
+
+    if n == 1:
+        assert launch(main, n=1) == [pytest.approx((5 + 8, 10 + 5))]
+        return
+    with pytest.raises(abreast.RankFailed, match="Return None for a bad sample"):
+        launch(main, n=2)
+    early = launch(lambda: train(abreast.init(), [-1.0, 9, 3, 3, 6, 6, -1, 12]), n=2)
+    assert early == pytest.approx([5 + 8] * 2)
+
+
 def test_world_batches_guesses_a_size_only_where_it_cannot_be_wrong():
     def main():
         world = abreast.init()

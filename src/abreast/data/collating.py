@@ -2,11 +2,13 @@
 
 Ranks must tell each other of dropped samples before the loop, which takes a round. So that other
 loaders need none, a `collate_fn` is tried once on a missing sample, to see whether it drops it.
+A sample that it drops for another reason shows in the number of rows.
 """
 
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from torch.utils.data import default_collate
 
 from abreast.nested import flatten, map_leaves
 
-_MOST_FIELDS = 16
+_MOST_FIELDS, _MOST_TRIED = 16, 8
 _WHOLE = "the whole sample"
 
 
@@ -35,6 +37,10 @@ class Collator:
         self._drops: dict[Hashable, bool] = {}
         """By what a sample lacks."""
         self._may_drop: bool | None = None
+        self._row_leaves: list[int] = []
+        """The leaves of a result that have a row for each sample."""
+        self._kept: Any = None
+        """A sample that was not dropped."""
 
     def __call__(self, samples: list[Any], seed: Callable[[int], None], key: int) -> Collated:
         """`seed(key)` sets the random numbers that `collate_fn` may draw."""
@@ -54,7 +60,25 @@ class Collator:
         if self._may_drop is None and self._leaves_nothing(samples):
             return Collated(None, list(range(len(gaps))), None)
         seed(key)
-        return Collated(self.collate(samples), dropped, bool(dropped) or self._may_drop)
+        data = self.collate(samples)
+        if self._row_leaves and gaps and self._count(_shapes(data)) < len(gaps) - len(dropped):
+            pairs = (self._try([self._kept, sample], seed) or [] for sample in samples)
+            dropped = sorted({*dropped, *(k for k, p in enumerate(pairs) if self._count(p) == 1)})
+        return Collated(data, dropped, bool(dropped) or self._may_drop)
+
+    def _count(self, shapes: list[Any]) -> float:
+        """Return how many samples a result holds, or infinity if its leaves do not agree on it."""
+        counts = {_rows(shapes, leaf) for leaf in self._row_leaves}
+        return counts.pop() if len(counts) == 1 else math.inf
+
+    def _find_row_leaves(self, samples: list[Any], seed: Callable[[int], None]) -> None:
+        for sample in samples:
+            if one := self._try([sample], seed):
+                two = self._try([sample] * 2, seed) or []
+                rows = [(_rows(one, leaf), _rows(two, leaf)) for leaf in range(len(one))]
+                self._row_leaves = [leaf for leaf, found in enumerate(rows) if found == (1, 2)]
+                (self._kept,) = _copy([sample])
+                return
 
     def _study(self, samples: list[Any], gaps: list[Any], seed: Callable[[int], None]) -> None:
         present = [sample for sample in samples if sample is not None] if gaps else []
@@ -63,6 +87,7 @@ class Collator:
             self._may_drop = None if gaps and all(gaps) else False
             return
         self._example = _copy(present), shapes
+        self._find_row_leaves(present[:_MOST_TRIED], seed)
         missing = [None, *_emptied(present[0])]
         self._may_drop = any(self._is_dropped(x, _gaps(x), seed) for x in missing)
 
@@ -82,7 +107,7 @@ class Collator:
         seed(0)
         try:
             data = self.collate(_copy(samples))
-            return None if _is_empty(data) else list(map(_shape, flatten(data)[0]))
+            return None if _is_empty(data) else _shapes(data)
         except Exception:
             return None
 
@@ -128,6 +153,16 @@ def _emptied(sample: Any) -> list[Any]:
         return [dict.fromkeys(sample)]
     has_fields = isinstance(sample, (tuple, list)) and len(sample) <= _MOST_FIELDS
     return [(None,) * len(sample)] if has_fields else []
+
+
+def _shapes(data: Any) -> list[Any]:
+    return list(map(_shape, flatten(data)[0]))
+
+
+def _rows(shapes: list[Any], leaf: int) -> float:
+    """Return a leaf's first dimension, or infinity if it has none."""
+    shape = shapes[leaf] if leaf < len(shapes) else None
+    return shape[0] if shape and isinstance(shape, tuple) else math.inf
 
 
 def _shape(leaf: Any) -> Any:
