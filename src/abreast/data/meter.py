@@ -57,6 +57,7 @@ class Meter:
         }
 
     def reset(self) -> None:
+        """Forget what this rank has added. Call it on every rank."""
         self._pending: _Entries = []
         self._on_the_way: tuple[_Entries, Readback] = [], Readback([])
         self._sums: _Sums = {}
@@ -67,6 +68,7 @@ class Meter:
         return {key: (str(total), str(weight), other) for key, (total, weight, other) in sums}
 
     def load_state_dict(self, state: Mapping[Any, tuple[str, str, float]]) -> None:
+        """Go on from what `state_dict` returned."""
         sums = {key: (Fraction(a), Fraction(b), other) for key, (a, b, other) in state.items()}
         self.reset()
         if self._scope.rank == 0:
