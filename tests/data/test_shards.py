@@ -55,7 +55,7 @@ def on_a_rank(test):
     @wraps(test)
     def outside(**arguments):
         def inside():
-            warnings.filterwarnings("ignore", ".*they must share")
+            warnings.filterwarnings("ignore", ".*the number of shards is only")
             test(abreast.init(seed=0), **arguments)
 
         launch(inside, n=1)
@@ -215,6 +215,29 @@ def test_a_loader_goes_on_from_any_batch_as_if_it_had_not_stopped(world):
 
 
 @on_a_rank
+@pytest.mark.filterwarnings("ignore::abreast.AbreastWarning")
+def test_a_saved_loader_goes_on_in_the_order_of_release_0_2(world):
+    """Users' checkpoints rest on these numbers. Never change them."""
+    first = ShardedStream([range(10 * k, 11 * k + 4) for k in range(5)], buffer=3)
+    stream = ShardedStream.mix([first, ShardedStream([range(100, 105)])], [3, 1])
+    loader = world.loader(stream, 4, micro_batch_size=2, shuffle=True, steps=10)
+    source = {
+        "order": "shuffled shards",
+        "shards": "a mix of [5 from range(0, 4) (checksum eac52dad); "
+        "1 from range(100, 105) (checksum 61f3d74e)]",
+        "sub-streams (batch_size / micro_batch_size)": 2,
+        "buffer": "3, 0",
+    }
+    bookmark = [3, [[[0, 0, 3, 0], [0, 0, 5, 0]], [[0, 0, 3, 2], [0, 0, 2, 0]]]]
+    place = {"seed": 7, "epoch": 0, "position": 12, "step": 3, "bookmark": bookmark}
+    loader.load_state_dict({**place, "source": source})
+
+    assert [sample for batch in loader for piece in batch for sample in piece.tolist()] == [
+        *(23, 24, 30, 31, 25, 40, 103, 33, 101, 42, 100, 32, 103, 100),
+        *(102, 104, 41, 43, 36, 35, 102, 44, 101, 103, 104, 45, 34, 22),
+    ]
+
+
 def test_only_shuffle_changes_the_order_and_it_mixes_shards_and_blocks(world):
     stream = ShardedStream(numbered([8] * 6), buffer=4)
     options = {"micro_batch_size": 4, "collate_fn": list}

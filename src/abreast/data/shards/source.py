@@ -152,9 +152,9 @@ class ShardedSource:
         fewest = min(len(part.shards) for part in stream.parts())
         if fewest < self._substreams and scope.rank == 0:
             warn(
-                f"a batch has {self._substreams} micro-batches, and they must share {fewest} "
-                f"shards, so each shard is read up to {-(-self._substreams // fewest)} times in an "
-                f"epoch. To have it read once, use {self._substreams} shards or more."
+                f"a batch has {self._substreams} micro-batches, and the number of shards is only "
+                f"{fewest}, so each shard is read up to {-(-self._substreams // fewest)} times in "
+                f"an epoch. To have it read once, use {self._substreams} shards or more."
             )
 
     def identity(self) -> dict[str, Any]:
