@@ -17,7 +17,7 @@ def measure(name: str, rounds: int) -> list[str]:
 
 
 def main() -> None:
-    options = command_line(__doc__, WORKS, rounds=61)
+    options = command_line(__doc__, WORKS, rounds=31)
     header = ["Model", "Plain loop", "abreast", "Ratio", "To a plain loop with our heap"]
     table(header, (measure(name, options.rounds) for name in options.cases))
 

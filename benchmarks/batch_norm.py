@@ -22,7 +22,7 @@ def measure(name: str, rounds: int) -> list[str]:
 
 
 def main() -> None:
-    options = command_line(__doc__, NORMALISED, rounds=51)
+    options = command_line(__doc__, NORMALISED, rounds=31)
     header = ["Model", "DDP", "Synchronised", "In micro-batches", "`sync_batch_norm=False`"]
     table(header, (measure(name, options.rounds) for name in options.cases))
 

@@ -26,7 +26,7 @@ def measure(name: str, rounds: int) -> list[str]:
 
 
 def main() -> None:
-    options = command_line(__doc__, WORKS, rounds=51)
+    options = command_line(__doc__, WORKS, rounds=31)
     header = ["Model", "Sharded", "DDP with ZeRO", "Speed-up", "Plain", "Speed-up"]
     header.append("Peak memory of each")
     table(header, (measure(name, options.rounds) for name in options.cases))

@@ -59,7 +59,7 @@ def first_step(source: str, under_torchrun: bool) -> float:
 
 
 def main() -> None:
-    options = command_line(__doc__, PEERS, rounds=15)
+    options = command_line(__doc__, PEERS, rounds=7)
     runs = {"ours": (OURS, False)} | {name: (PEERS[name], True) for name in options.cases}
     times: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(options.rounds):

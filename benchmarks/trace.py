@@ -48,7 +48,7 @@ def row(case: str, rounds: int) -> list[str]:
 
 
 def main() -> None:
-    options = command_line(__doc__, CASES, rounds=901)
+    options = command_line(__doc__, CASES, rounds=401)
     rows = (row(case, options.rounds) for case in options.cases)
     table(["Model", "A step", "Traced", "Cost (quartiles)", "Goal"], rows)
 

@@ -86,7 +86,7 @@ def draw(results: dict[str, Times], path: Path) -> None:
 def main() -> None:
     peers = {"nargs": "*", "choices": OTHERS, "default": OTHERS, "help": "besides DDP"}
     plot = {"action": "store_true", "help": f"draw docs/{PLOT.name}"}
-    options = command_line(__doc__, GOALS, rounds=51, peers=peers, plot=plot)
+    options = command_line(__doc__, GOALS, rounds=31, peers=peers, plot=plot)
     others = options.peers
     results: dict[str, Times] = {}
 
