@@ -467,15 +467,25 @@ class World:
         *,
         every: int | timedelta | None = None,
         keep: int | None = 3,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Checkpointer:
         """Return a checkpointer. From now on, SIGTERM and SIGUSR1 save before they end the run.
 
         Args:
-            directory: Only rank 0 needs to see it, and only one job can save there at a time.
+            directory: A path, or any URL that fsspec knows, such as `s3://bucket/runs/a`. Only
+                rank 0 needs to see it, and only one job can save there at a time.
             state: Names for objects with `state_dict` and `load_state_dict`, or for plain dicts,
                 which are updated in place. Random state is always included.
             every: Save in the background at this many steps of the loader that trains, or
                 after this much time.
             keep: How many of this run's unnamed checkpoints to keep, or None for all.
+            storage_options: For a URL, the arguments of its fsspec file system.
         """
-        return Checkpointer(self._coordinator, directory, state, every=every, keep=keep)
+        return Checkpointer(
+            self._coordinator,
+            directory,
+            state,
+            every=every,
+            keep=keep,
+            storage_options=storage_options,
+        )

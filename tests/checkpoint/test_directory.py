@@ -13,6 +13,7 @@ import abreast
 from abreast import CheckpointError
 from abreast.checkpoint import layout
 from abreast.checkpoint.directory import Directory
+from abreast.checkpoint.manifest import Damaged, read_manifest
 from harness import failure, launch
 from tests.checkpoint.runs import heard, rewrite_manifest, visible
 
@@ -35,7 +36,7 @@ def restore(folder, name=None):
 
 
 def whole(folder):
-    manifest = layout.read_manifest(folder)
+    manifest = read_manifest(folder)
     return layout.read(folder, manifest, manifest.names)
 
 
@@ -107,15 +108,15 @@ def test_a_damaged_checkpoint_does_not_count_as_one_that_is_kept(tmp_path):
 
 
 def test_no_flipped_bit_in_a_manifest_goes_unnoticed(tmp_path):
-    layout.write(folder := tmp_path / "one", {layout.OWN: {}}, layout.Label(12, 2))
+    layout.seal(folder := tmp_path, layout.write(tmp_path, {layout.OWN: {}}), layout.Label(12, 2))
     text = (folder / "manifest.json").read_bytes()
     with open(folder / "manifest.json", "r+b", buffering=0) as file:
         for bit in range(8 * len(text)):
             changed = bytearray(text)
             changed[bit // 8] ^= 1 << bit % 8
             os.pwrite(file.fileno(), changed, 0)
-            with pytest.raises(layout.Damaged):
-                layout.read_manifest(folder)
+            with pytest.raises(Damaged):
+                read_manifest(folder)
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
@@ -134,7 +135,7 @@ def test_loading_runs_no_code(tmp_path):
     launch(save, tmp_path, None, n=1)
     folder = tmp_path / "save-000001"
     torch.save(MakesAFolder(), folder / "log.pt")
-    data, files = (folder / "log.pt").read_bytes(), layout.read_manifest(folder).files
+    data, files = (folder / "log.pt").read_bytes(), read_manifest(folder).files
     listed = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
     rewrite_manifest(folder, files={**files, "log.pt": listed})
     assert "weights_only=True) does not read it" in str(failure(restore, tmp_path, n=1))
@@ -142,10 +143,10 @@ def test_loading_runs_no_code(tmp_path):
 
 
 def test_a_manifest_cannot_point_out_of_its_folder(tmp_path):
-    layout.write(folder := tmp_path / "one", {layout.OWN: {}}, layout.Label())
-    rewrite_manifest(folder, files={**layout.read_manifest(folder).files, "../mine.pt": {}})
-    with pytest.raises(layout.Damaged, match="no file of a checkpoint"):
-        layout.read_manifest(folder)
+    layout.seal(folder := tmp_path, layout.write(tmp_path, {layout.OWN: {}}), layout.Label())
+    rewrite_manifest(folder, files={**read_manifest(folder).files, "../mine.pt": {}})
+    with pytest.raises(Damaged, match="no file of a checkpoint"):
+        read_manifest(folder)
 
 
 def test_a_second_job_may_read_and_is_refused_when_it_saves_or_trains(tmp_path):

@@ -238,9 +238,13 @@ def test_a_reader_always_gets_a_whole_checkpoint_of_a_live_run(tmp_path):
 def test_a_url_is_never_a_local_folder(tmp_path):
     def main():
         os.chdir(tmp_path)
-        for url in ("s3://bucket/run", Path("gs://bucket/run"), "simplecache::s3://bucket"):
-            with pytest.raises(ConfigError, match="is a URL"):
+        for url in (Path("gs://bucket/run"), "s3:/bucket/run"):
+            with pytest.raises(ConfigError, match="is a URL with a slash missing"):
                 abreast.init().checkpointer(url, {})
+        with pytest.raises(CheckpointError, match="Protocol not known: nowhere"):
+            abreast.init().checkpointer("nowhere://bucket/run", {})
+        abreast.init().checkpointer("memory://bucket/run", {}).save()
+        assert abreast.init().checkpointer(f"file://{tmp_path}", {}).directory == tmp_path
         abreast.init().checkpointer("run-12:30/a", {})
 
     launch(main, n=1)

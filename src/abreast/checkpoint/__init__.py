@@ -2,6 +2,6 @@
 
 All ranks run `checkpointer`, the user's handle, and `saver`, which saves and restores a `state`.
 `schedule` knows when one saver is due, and `coordinator` lets the ranks agree before each batch.
-Rank 0 alone touches the disk: `layout` is one checkpoint, `directory` many, `search` finds the one
-to restore, and `writer` is the thread that adds one.
+`layout` and `manifest` are one checkpoint, `directory` many, `search` finds the one to restore, and
+`writer` is the thread that adds one. Under a directory lies a `storage`: a `disk` or a `bucket`.
 """

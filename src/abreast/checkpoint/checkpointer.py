@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from abreast.checkpoint.coordinator import Coordinator
-from abreast.checkpoint.directory import check_name, check_path, is_unnamed
+from abreast.checkpoint.directory import check_name
+from abreast.checkpoint.places import for_the_user, locate
 from abreast.checkpoint.saver import Saver
+from abreast.checkpoint.storage import is_unnamed
 from abreast.comm.fingerprint import Call
 from abreast.errors import ConfigError, call_site, whole_number
 
@@ -30,10 +32,11 @@ class Checkpointer:
         *,
         every: int | timedelta | None,
         keep: int | None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._coordinator, self._scope = coordinator, coordinator.scope
         self._is_solo, self._is_closed = self._scope.alone, False
-        path = check_path(directory)
+        place = locate(directory, storage_options)
         keep = None if keep is None else whole_number("keep", keep, least=1)
         every = self._check_every(every)
         self._require_place("world.checkpointer(...)")
@@ -43,9 +46,9 @@ class Checkpointer:
                 f"every={every} counts the steps of the loader in `state`, and there is none. Add "
                 'it, as in {"model": model, "train": world.loader(...)}.'
             )
-        saver.open(lambda: coordinator.writer_for(path))
-        self.directory: Path = saver.directory
-        """Where the checkpoints are, as rank 0 sees it."""
+        saver.open(place, coordinator.writer_for)
+        self.directory = for_the_user(saver.directory)
+        """Where the checkpoints are, as rank 0 sees it: a `Path`, or a URL without credentials."""
         if not self._is_solo:
             coordinator.enlist(saver, state)
         weakref.finalize(self, _let_go, weakref.ref(saver), self._is_solo).atexit = False
@@ -61,15 +64,15 @@ class Checkpointer:
         if kind is None:  # The other ranks may never come, if this one raised.
             self.close()
 
-    def save(self, name: str | None = None) -> Path:
-        """Write a checkpoint, and return its folder once it is durable.
+    def save(self, name: str | None = None) -> Path | str:
+        """Write a checkpoint, and return its folder once it is durable: a `Path`, or a URL.
 
         One with a `name` is exempt from `keep`, and replaces this run's last of that name.
         """
         if name is not None and is_unnamed(check_name("a checkpoint", name)):
             raise ConfigError(f"{name!r} is the kind of name that unnamed checkpoints get.")
         call = self._enter("saver.save()" if name is None else f"saver.save({name!r})")
-        return self._saver.save(call, name)
+        return for_the_user(self._saver.save(call, name))
 
     def restore(self, name: str | None = None) -> bool:
         """Go on from the newest unnamed checkpoint that is fit, or start a run from a named one.

@@ -21,6 +21,7 @@ from abreast import settings
 from abreast.checkpoint import duties
 from abreast.checkpoint.gradients import Unapplied
 from abreast.checkpoint.omissions import name_omissions
+from abreast.checkpoint.places import Place
 from abreast.checkpoint.preemption import Preemption
 from abreast.checkpoint.saver import Saver, Shared
 from abreast.checkpoint.schedule import Chance
@@ -30,6 +31,7 @@ from abreast.comm.fingerprint import Call
 from abreast.data.loader import Loader
 from abreast.errors import CheckpointError
 from abreast.launch import link
+from abreast.runtime.introspection import before_thread_pools_end
 from abreast.runtime.log import say
 from abreast.step.stepper import Stepper
 
@@ -55,8 +57,8 @@ class Coordinator:
 
     def __init__(self, stepper: Stepper, seed: int) -> None:
         self.scope, self._stepper, self._seed = stepper.scope, stepper, seed
-        self._writers: WeakValueDictionary[Path, Writer] = WeakValueDictionary()
-        self._failures: dict[Path, str] = {}
+        self._writers: WeakValueDictionary[Place, Writer] = WeakValueDictionary()
+        self._failures: dict[Place, str] = {}
         self._savers: dict[int, Saver] = {}
         """Those that save by themselves, under numbers that are the same on all ranks."""
         self._numbers = count()
@@ -132,15 +134,18 @@ class Coordinator:
 
     # What a checkpointer calls.
 
-    def writer_for(self, directory: str) -> Writer:
+    def writer_for(self, path: Place) -> Writer:
         """On rank 0, return the one writer of a directory, whichever path leads to it."""
-        path = Path(os.path.realpath(os.path.expanduser(directory)))
+        if isinstance(path, Path):
+            path = Path(os.path.realpath(os.path.expanduser(path)))
         if sandbox := os.environ.get(settings.CHECKPOINT_SANDBOX):
-            path = Path(sandbox, hashlib.sha256(bytes(path)).hexdigest()[:16])
+            path = Path(sandbox, hashlib.sha256(os.fsencode(str(path))).hexdigest()[:16])
         writer = self._writers.setdefault(path, Writer(path, self._failures))
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
         writer.open()
+        if not isinstance(path, Path):
+            before_thread_pools_end(self._leave)
         return writer
 
     def enlist(self, saver: Saver, mapping: Mapping[str, Any]) -> None:
@@ -289,10 +294,16 @@ class Coordinator:
         for writer in list(self._writers.values()):
             writer.join()
 
+    def _leave(self) -> None:
+        if os.getpid() == self._pid:
+            self._join()
+            for writer in list(self._writers.values()):
+                writer.directory.close()
+
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
-        self._join()
+        self._leave()
         for failure in self._failures.values():
             say(f"CheckpointError: {failure}")
         if self._failures:

@@ -1,48 +1,21 @@
-"""A directory of checkpoints: how one comes and goes in a single step, and whose it is.
-
-A folder has a checkpoint's name only while it is whole. Before and after, its name has one of
-three prefixes, which tells the next job what to do with it if this one is killed.
-"""
+"""A directory of checkpoints: what the next one is called, which are kept, and whose they are."""
 
 from __future__ import annotations
 
-import errno
-import os
 import re
-import secrets
-import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from itertools import count
-from pathlib import Path
 from typing import Any
 
 from abreast.checkpoint import layout
-from abreast.checkpoint.layout import Damaged, Label, Manifest
-from abreast.checkpoint.lock import Lock
+from abreast.checkpoint.bucket import storage_at
+from abreast.checkpoint.manifest import Label, manifest_of
+from abreast.checkpoint.places import Place
+from abreast.checkpoint.storage import is_unnamed, serial_of
 from abreast.errors import CheckpointError, ConfigError, warn
-from abreast.runtime.log import say
 
-_NEW, _REPLACED, _RETIRED = ".abreast-new-", ".abreast-replaced-", ".abreast-retired-"
-_UNNAMED = re.compile(r"save-([0-9]{6,})(-step-[0-9]+)?")
 _NAME = re.compile(r"[^\W_][\w .,=+@-]*")
 _LONGEST_NAME = 200  # Bytes. With a prefix, it must fit a file system's 255.
-# What says nothing of a file system: another job tidies, or the disk is in trouble just now.
-_PASSING = (errno.ENOENT, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
-# A Path has only one of the slashes left.
-_URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+:/")
-
-
-def check_path(directory: object) -> str:
-    path = os.fspath(directory) if isinstance(directory, (str, os.PathLike)) else None
-    if not isinstance(path, str) or not path.strip():
-        raise ConfigError(f"directory must be a path, such as 'runs/a', not {directory!r}.")
-    if url := _URL.match(path):
-        raise ConfigError(
-            f"directory must be a path, and {url[0]}/... is a URL. Save to a disk or a mounted "
-            "file system, as in world.checkpointer('runs/a', state), and copy from there."
-        )
-    return path
 
 
 def check_name(what: str, name: object) -> str:
@@ -55,101 +28,88 @@ def check_name(what: str, name: object) -> str:
     return name
 
 
-def is_unnamed(name: str) -> bool:
-    return _UNNAMED.fullmatch(name) is not None
-
-
 class Directory:
     """Only rank 0 has one, and only one thread uses it at a time.
 
-    Reading it takes no lock and changes nothing. A job claims it before it writes.
+    Reading it takes no lock and changes nothing. A job claims it before it writes. A checkpoint
+    comes by `plan`, `begin`, files that any rank writes, and `commit` or `abandon`.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._lock = path, Lock(path)
-        self.damaged: set[Path] = set()
-        self.not_finite: set[Path] = set()
+    def __init__(self, path: Place) -> None:
+        self.path, self.storage = path, storage_at(path)
+        self.damaged: set[Place] = set()
+        self.not_finite: set[Place] = set()
         """What a restore has found out about checkpoints, and their manifests do not say."""
+        self._is_tidy = False
 
-    def make(self) -> None:
-        missing = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
-        for folder in missing:
-            layout.sync_folder(folder.parent)
-
-    def claim(self) -> None:
-        if not self._lock.is_held():
-            self.make()
-            self.require_renames()
-            self._lock.acquire()
-            self._tidy()
-
-    def has_checkpoints(self) -> bool:
-        return any(os.path.exists(folder / layout.MANIFEST) for folder in self.path.iterdir())
-
-    def require_renames(self) -> None:
-        """Raise if a folder can be written here but not renamed, as on a mounted bucket."""
-        before, after = (self.path / f"{_NEW}trial-{secrets.token_hex(8)}" for _ in range(2))
-        is_written = False
-        try:
-            before.mkdir()
-            (before / "file").write_bytes(b"trial")  # gcsfuse renames a folder that is empty.
-            is_written = True
-            os.rename(before, after)
-        except OSError as error:
-            if is_written and error.errno not in _PASSING:
-                raise CheckpointError(
-                    f"{self.path} cannot hold checkpoints: its file system does not rename folders "
-                    f"({error.strerror}), which is how a checkpoint appears whole or not at all. "
-                    "Mounted buckets often cannot (Mountpoint for S3; gcsfuse, unless the bucket "
-                    "has a hierarchical namespace). Save to a disk or a network file system, as "
-                    "in world.checkpointer('runs/a', state), and copy from there."
-                ) from None
-        finally:
-            for folder in (before, after):
-                shutil.rmtree(folder, ignore_errors=True)
+    def claim(self, heir_to: str | None = None) -> None:
+        """`heir_to` is a process of this job that has failed, and whose claim need not run out."""
+        if not self.storage.lock.is_held():
+            self.storage.prepare()
+            self.storage.lock.acquire(heir_to)
+            self._is_tidy = False
+        self._tidy()
 
     def close(self) -> None:
-        self._lock.release()
+        self.storage.lock.release()
 
-    def candidates(self, name: str | None) -> list[Path]:
+    def candidates(self, name: str | None) -> list[Place]:
         """Return the checkpoint of this name, or else the unnamed ones, the newest first."""
-        try:
-            return self._unnamed() if name is None else self._named(name)
-        except FileNotFoundError:
-            return []
+        if name is None:
+            return self._unnamed()
+        return [] if (found := self.storage.find(name)) is None else [found]
 
-    def plan(self, name: str | None, step: int | None) -> Path:
+    def plan(self, name: str | None, step: int | None) -> Place:
         """Return where the next checkpoint goes."""
         self.claim()
         if name is not None:
-            self._require_ours(self.path / name)
+            self._require_ours(name)
             return self.path / name
         earlier = self._unnamed()
-        serial = _serial(earlier[0]) + 1 if earlier else 1
+        serial = serial_of(earlier[0].name) + 1 if earlier else 1
         return self.path / (f"save-{serial:06}" + ("" if step is None else f"-step-{step}"))
 
-    def publish(self, target: Path, entries: Mapping[str, Any], label: Label) -> None:
-        """Make `target` whole and durable. After an error or a kill, all is as it was."""
-        new, replaced = self.path / (_NEW + target.name), self.path / (_REPLACED + target.name)
-        try:
-            layout.write(new, entries, label)
-            if target.exists():
-                target.rename(replaced)
-            new.rename(target)
-            layout.sync_folder(self.path)
-        finally:
-            with suppress(OSError):  # It is tried again when the directory is next claimed.
+    def begin(self, target: Place) -> Place:
+        """Return the draft: an empty folder in the directory, for the files of `target`."""
+        self._is_tidy = False
+        return self.storage.begin(target.name)
+
+    def commit(self, target: Place, draft: Place, files: Mapping[str, Any], label: Label) -> None:
+        """Make `target` whole and durable, of a draft in which all `files` are durable."""
+        if not self.storage.lock.is_held():
+            raise CheckpointError(
+                f"another job has taken over {self.path}, so {target.name} is not saved."
+            )
+        layout.seal(draft, files, label)
+        self._is_tidy = self.storage.commit(target.name, draft)
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Remove what is left of a draft. If that fails, the next `claim` tries again."""
+        with suppress(OSError):
+            if not self._is_tidy and self.storage.lock.is_held():
                 self._tidy()
 
-    def prune(self, run: str, names: Collection[str], keep: int) -> None:
-        """Delete this run's unnamed checkpoints, but for `keep` and the newest finite one."""
+    def publish(self, target: Place, entries: Mapping[str, Any], label: Label) -> None:
+        """Write all of a checkpoint from this rank. An error or a kill costs no earlier one."""
+        try:
+            draft = self.begin(target)
+            self.commit(target, draft, layout.write(draft, entries), label)
+        except BaseException:
+            self.abandon()
+            raise
+
+    def prune(self, run: str, names: Collection[str], keep: int, *, rescues: bool = False) -> None:
+        """Delete this run's unnamed checkpoints, but for `keep` and the newest finite one.
+
+        Rescue checkpoints are counted apart from the others.
+        """
         has_finite, kept = False, 0
         for folder in self._unnamed():
-            manifest = _manifest_of(folder)
+            manifest = manifest_of(folder)
             if manifest is None or folder in self.damaged or not manifest.is_of(run, names):
                 continue
-            if manifest.label.keep not in (None, keep):
+            if manifest.label.rescue != rescues or manifest.label.keep not in (None, keep):
                 continue
             is_finite = manifest.label.finite is not False and folder not in self.not_finite
             # Until a finite one is found, one that may be finite stays. After that, one that is
@@ -159,76 +119,24 @@ class Directory:
                 has_finite |= manifest.label.finite is True
                 continue
             try:
-                self._discard(folder.rename(self.path / (_RETIRED + folder.name)))
+                self.storage.delete(folder.name)
             except OSError as error:
+                self._is_tidy = False
                 warn(f"the old checkpoint {folder} cannot be deleted: {error.strerror}.")
 
-    def _unnamed(self) -> list[Path]:
+    def _unnamed(self) -> list[Place]:
         """The newest first, by serial number: clocks jump, and a rollback takes steps back."""
-        return sorted(
-            (f for f in self.path.iterdir() if is_unnamed(f.name)), key=_serial, reverse=True
-        )
+        names = sorted(filter(is_unnamed, self.storage.names()), key=serial_of, reverse=True)
+        return [self.path / name for name in names]
 
-    def _named(self, name: str) -> list[Path]:
-        # The second is there if a kill came between two renames and nobody could tidy since.
-        folders = self.path / name, self.path / (_REPLACED + name)
-        return [folder for folder in folders if os.path.lexists(folder)][:1]
-
-    def _require_ours(self, target: Path) -> None:
-        if os.path.lexists(target) and _manifest_of(target) is None:
+    def _require_ours(self, name: str) -> None:
+        if (found := self.storage.find(name)) is not None and manifest_of(found) is None:
             raise CheckpointError(
-                f"{target} is in the way: it is not a checkpoint that this release can tell for "
+                f"{found} is in the way: it is not a checkpoint that this release can tell for "
                 "its own, so it is not replaced. Move it, or save under another name."
             )
 
     def _tidy(self) -> None:
-        """Finish or undo whatever was under way."""
-        for folder in list(self.path.iterdir()):
-            if folder.name.startswith(_NEW):
-                with suppress(FileNotFoundError):  # Another job's trial, which it has removed.
-                    shutil.rmtree(folder)
-            elif folder.name.startswith(_RETIRED):
-                self._discard(folder)
-            elif folder.name.startswith(_REPLACED):
-                name = folder.name.removeprefix(_REPLACED)
-                if not (self.path / name).exists():
-                    folder.rename(self.path / name)
-                elif _makes_needless(self.path / name, folder):
-                    self._discard(folder.rename(self.path / (_RETIRED + name)))
-                else:
-                    aside = folder.rename(self._free_name(f"{name}.earlier"))
-                    say(f"the earlier checkpoint {name!r} is kept as {aside}.")
-
-    def _discard(self, retired: Path) -> None:
-        """Delete the files that we wrote, the manifest last, and set aside any others."""
-        with suppress(Damaged, CheckpointError):
-            for name in (*layout.read_manifest(retired).files, layout.MANIFEST):
-                (retired / name).unlink(missing_ok=True)
-        if not any(retired.iterdir()):
-            retired.rmdir()
-            return
-        retired.rename(self._free_name(retired.name.removeprefix(_RETIRED) + ".leftovers"))
-
-    def _free_name(self, stem: str) -> Path:
-        places = (self.path / f"{stem}-{number}" for number in count(1))
-        return next(place for place in places if not os.path.lexists(place))
-
-
-def _serial(folder: Path) -> int:
-    return int(folder.name.split("-")[1])
-
-
-def _manifest_of(folder: Path) -> Manifest | None:
-    """Return None unless this release can tell the folder for a checkpoint."""
-    try:
-        return None if folder.is_symlink() else layout.read_manifest(folder)
-    except (Damaged, CheckpointError):
-        return None
-
-
-def _makes_needless(successor: Path, replaced: Path) -> bool:
-    """A checkpoint takes the place only of its own run's, and never NaN that of numbers."""
-    new, old = _manifest_of(successor), _manifest_of(replaced)
-    if new is None or old is None or not old.is_of(new.label.run, new.names):
-        return False
-    return new.label.finite is not False or old.label.finite is False
+        if not self._is_tidy:
+            self.storage.tidy()
+            self._is_tidy = True

@@ -43,8 +43,10 @@ class Lock:
         """False also if the lock has been taken over since, or deleted with its directory."""
         return self._descriptor is not None and _is_at(self._descriptor, self._path)
 
-    def acquire(self) -> None:
+    def acquire(self, heir_to: str | None = None) -> None:
         self.release()
+        if heir_to is not None and self._look()[0] == heir_to:
+            self._path.unlink(missing_ok=True)
         try:
             while self._descriptor is None or not self._wait_for(self._descriptor):
                 self.release()
@@ -54,8 +56,7 @@ class Lock:
             raise
         with suppress(OSError):  # The disk may be full.
             os.ftruncate(self._descriptor, 0)
-            holder = f"process {os.getpid()} on {socket.gethostname()}\n{_kernel()}\n"
-            os.write(self._descriptor, holder.encode())
+            os.write(self._descriptor, f"{this_process()}\n{_kernel()}\n".encode())
         self._renewing = threading.Lock()
         self._renewing.acquire()
         arguments = self._path, os.fstat(self._descriptor), self._renewing
@@ -83,10 +84,7 @@ class Lock:
                 first = renewed if first is None else first
                 # Not by the host's name, which a pod hands on to the one that replaces it.
                 if renewed != first or (kernel and kernel == _kernel()):
-                    raise CheckpointError(
-                        f"{self._path.parent} is in use by another job ({holder}). Two jobs cannot "
-                        "save in one place: end that one, or give this one a directory of its own."
-                    )
+                    raise in_use(self._path.parent, holder)
                 if waited > _SECONDS_OF_A_LEASE:
                     self._path.unlink(missing_ok=True)
                 elif waited > 2 * _SECONDS_BETWEEN_RENEWALS and not has_spoken:
@@ -121,6 +119,24 @@ class Lock:
                 "second job that uses it would not be noticed."
             )
         return True
+
+
+def this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def process_space() -> str:
+    """Return a word that is the same where a process id means the same process, or none."""
+    with suppress(OSError):
+        return _kernel() and f"{_kernel()} {os.readlink('/proc/self/ns/pid')}"
+    return ""
+
+
+def in_use(directory: object, holder: str) -> CheckpointError:
+    return CheckpointError(
+        f"{directory} is in use by another job ({holder}). Two jobs cannot save in one place: end "
+        "that one, or give this one a directory of its own."
+    )
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch.nn import Module
 
 from abreast.checkpoint import digests, entries
 from abreast.checkpoint.filling import Filler
+from abreast.checkpoint.places import Place
 from abreast.comm import objects
 from abreast.comm.fingerprint import Call
 from abreast.comm.scope import Scope
@@ -25,7 +25,7 @@ def describe_data(things: Mapping[str, Any]) -> dict[str, str]:
 
 
 def require_same_data(
-    folder: Path, own: Mapping[str, Any], seed: int, data: dict[str, str]
+    folder: Place | str, own: Mapping[str, Any], seed: int, data: dict[str, str]
 ) -> None:
     """Refuse a dataset that was drawn from another seed, as by `random_split`.
 
@@ -46,7 +46,7 @@ def require_same_data(
 def require_fit(
     scope: Scope,
     call: Call,
-    folder: Path,
+    folder: Place | str,
     things: Mapping[str, Any],
     saved: Mapping[str, Any],
     described: Mapping[str, Any],
@@ -67,7 +67,7 @@ def require_fit(
 
 
 def load(
-    scope: Scope, call: Call, folder: Path, things: Mapping[str, Any], saved: dict[str, Any]
+    scope: Scope, call: Call, folder: Place | str, things: Mapping[str, Any], saved: dict[str, Any]
 ) -> CheckpointError | None:
     """Empty `saved` into the things. Return the error to raise, if that went only part way."""
     modules = [thing for thing in things.values() if isinstance(thing, Module)]

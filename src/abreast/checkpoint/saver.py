@@ -27,6 +27,7 @@ from abreast.checkpoint import (
 from abreast.checkpoint.finite import are_finite, is_finite
 from abreast.checkpoint.gradients import Unapplied
 from abreast.checkpoint.layout import Label
+from abreast.checkpoint.places import Place
 from abreast.checkpoint.rewind import Rewind
 from abreast.checkpoint.schedule import Mark, Schedule
 from abreast.checkpoint.staging import Stage, rehearse
@@ -80,7 +81,7 @@ class Saver:
         self._shared, self._scope, self.keep = shared, shared.scope, keep
         self.state = State(state, self.release)
         self.schedule = Schedule(self._scope, self.state, every)
-        self.directory = Path()
+        self.directory: Place = Path()
         self.writer: Writer | None = None
         """Only rank 0 has one."""
         self.has_sibling = False
@@ -104,7 +105,7 @@ class Saver:
         self._never_finite: set[int] = set()
         """Parameters that were not finite to begin with, such as a mask."""
 
-    def open(self, writer_for: Callable[[], Writer]) -> None:
+    def open(self, place: Place, writer_for: Callable[[Place], Writer]) -> None:
         """Refuse a state that could not be saved, and a directory that could not hold it."""
         facts = {"state": list(self.state.names), "every": self.schedule.every, "keep": self.keep}
         told = tuple((name, str(value)) for name, value in facts.items())
@@ -112,12 +113,13 @@ class Saver:
         self._scope.world.barrier(call)
         states = self._outline()
 
-        def open_on_main() -> Path:
+        def open_on_main() -> Place:
             self._examine(states)
-            self.writer = writer_for()
+            self.writer = writer_for(place)
             return self.writer.directory.path
 
-        self.directory = run_on_main(self._scope, call, open_on_main)
+        found = run_on_main(self._scope, call, open_on_main)
+        self.directory = place if isinstance(found, str) else found  # Credentials do not travel.
         self._set_origin(states)
 
     def release(self) -> None:
@@ -142,12 +144,12 @@ class Saver:
 
     # Saving
 
-    def save(self, call: Call, name: str | None, *, at_a_batch: bool = False) -> Path:
+    def save(self, call: Call, name: str | None, *, at_a_batch: bool = False) -> Place | str:
         """Return the checkpoint's folder once it is durable."""
         self.commit()
         # The stage may be in use, for a checkpoint that is held back.
         stage = self._stage if self._held is None else Stage()
-        folder: Path = self._take(call, name, stage, at_a_batch, False, lambda w, job: w.write(job))
+        folder: Place | str = self._take(call, name, stage, at_a_batch, False, Writer.write)
         self.has_saved = True
         if name is None:
             self._saved_at, self.last_saved = self._progress(), _name_step(self._step())
@@ -328,7 +330,7 @@ class Saver:
             if ran_out and loader.tracker.saved.beginning is None:
                 self._rewind = None
 
-    def _read(self, name: str | None, saved: dict[str, Any]) -> tuple[Path, Label, bool] | None:
+    def _read(self, name: str | None, saved: dict[str, Any]) -> tuple[Place, Label, bool] | None:
         """On rank 0, fill `saved`. It is not returned, since a result goes out in one piece."""
         self._writer().finish()
         if self._held is None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from abreast.checkpoint import layout
 from abreast.checkpoint.directory import Directory
-from abreast.checkpoint.layout import Damaged, Manifest
+from abreast.checkpoint.manifest import Damaged, Manifest, read_manifest
+from abreast.checkpoint.places import Place
 from abreast.errors import CheckpointError, warn
 
 _ATTEMPTS = 20
@@ -17,7 +16,7 @@ _MOST_REASONS = 10
 
 
 class Found(NamedTuple):
-    folder: Path
+    folder: Place
     manifest: Manifest
     entries: dict[str, Any]
 
@@ -52,12 +51,12 @@ def _search(
     names: Collection[str],
     is_finite: Callable[[dict[str, Any]], bool],
 ) -> Found | None:
-    reasons: dict[Path, str] = {}
+    reasons: dict[Place, str] = {}
     lacking = []
     for folder in directory.candidates(name):
-        before = _inode(folder)
+        before = directory.storage.identity(folder)
         try:
-            manifest = layout.read_manifest(folder)
+            manifest = read_manifest(folder)
             finite = True if name is not None else manifest.label.finite
             if missing := [key for key in names if key not in manifest.names]:
                 reasons[folder] = f"it has no entry for {missing}, only for {manifest.names}"
@@ -72,7 +71,7 @@ def _search(
             reasons[folder] = "its parameters are not finite"
             directory.not_finite.add(folder)
         except Damaged as damage:
-            if before is None or _inode(folder) != before:
+            if before is None or directory.storage.identity(folder) != before:
                 raise _Overtaken from None
             reasons[folder] = str(damage)
             directory.damaged.add(folder)
@@ -91,15 +90,7 @@ def _search(
     )
 
 
-def _inode(folder: Path) -> tuple[int, int] | None:
-    try:
-        status = os.lstat(folder)
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_ctime_ns
-
-
-def _listed(reasons: dict[Path, str]) -> str:
+def _listed(reasons: dict[Place, str]) -> str:
     lines = [f"\n  {folder.name}: {reason}" for folder, reason in reasons.items()]
     if more := len(lines[_MOST_REASONS:]):
         lines[_MOST_REASONS:] = [f"\n  and {more} more"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from abreast.checkpoint import layout
 from abreast.checkpoint.directory import Directory
 from abreast.checkpoint.finite import are_finite
 from abreast.checkpoint.layout import Label
+from abreast.checkpoint.places import Place
 from abreast.errors import CheckpointError
 
 
@@ -29,7 +30,7 @@ class Job(NamedTuple):
 class Writer:
     """`failures` has, for each directory, why its last write failed, until that is told."""
 
-    def __init__(self, path: Path, failures: dict[Path, str]) -> None:
+    def __init__(self, path: Place, failures: dict[Place, str]) -> None:
         self.directory, self._failures = Directory(path), failures
         self._thread: threading.Thread | None = None
 
@@ -37,10 +38,7 @@ class Writer:
         """Make the directory if it is missing. One that can only be read is good for restoring."""
         path = self.directory.path
         try:
-            self.directory.make()
-            # One that has checkpoints may be for restoring alone. It is tried when it is claimed.
-            if not self.directory.has_checkpoints():
-                self.directory.require_renames()
+            self.directory.storage.open()
         except OSError as error:
             reason = "it is a file" if error.errno == errno.EEXIST else error.strerror
             raise CheckpointError(f"{path} cannot hold checkpoints: {reason}.") from None
@@ -54,7 +52,7 @@ class Writer:
             if must_be_writable or isinstance(error, CheckpointError):
                 self._fail(None, error)
 
-    def write(self, job: Job) -> Path:
+    def write(self, job: Job) -> Place:
         """Return the checkpoint's folder once it is durable."""
         self.finish()
         target = self._run(job)
@@ -82,16 +80,18 @@ class Writer:
         if (failure := self._failures.pop(self.directory.path, None)) is not None:
             raise CheckpointError(failure)
 
-    def _run(self, job: Job) -> Path | None:
+    def _run(self, job: Job) -> Place | None:
         try:
             target = self.directory.plan(job.name, job.label.step)
             label = job.label._replace(finite=job.label.finite and are_finite(job.parameters))
             self.directory.publish(target, job.entries, label)
-            if job.name is None and job.keep is not None:
-                self.directory.prune(label.run, job.entries.keys() - {layout.OWN}, job.keep)
         except Exception as error:
             self._fail(job.label.step, error)
             return None
+        if job.name is None and job.keep is not None:
+            names = job.entries.keys() - {layout.OWN}
+            with suppress(OSError):  # The checkpoint stands, and the next one prunes.
+                self.directory.prune(label.run, names, job.keep, rescues=label.rescue)
         return target
 
     def _fail(self, step: int | None, error: Exception) -> None:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from abreast.cli import check, doctor, run
+from abreast.cli import check, checkpoints, doctor, run
 from abreast.errors import ConfigError
 from abreast.launch.streams import open_standard_streams
 
@@ -36,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="abreast", description="Data-parallel training for PyTorch.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, part in (("run", run), ("check", check), ("doctor", doctor)):
+    parts = {"run": run, "check": check, "doctor": doctor, "checkpoints": checkpoints}
+    for name, part in parts.items():
         part.register(commands.add_parser(name, help=part.__doc__, description=part.__doc__))
     options = parser.parse_args(arguments)
     try:

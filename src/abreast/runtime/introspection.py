@@ -6,6 +6,7 @@ import dis
 import gc
 import secrets
 import sys
+import threading
 from collections.abc import Callable
 from itertools import compress
 from multiprocessing import connection
@@ -71,3 +72,13 @@ def use_sockets_without_files() -> None:
     vars(connection)["arbitrary_address"] = lambda family: (
         f"\0abreast-{secrets.token_hex(16)}" if family == "AF_UNIX" else with_file(family)
     )
+
+
+def before_thread_pools_end(function: Callable[[], None]) -> None:
+    """Call `function` as Python exits, while asyncio can still look up a host's name.
+
+    That takes a thread pool, and pools are shut down before threads are joined or `atexit` runs.
+    """
+    import concurrent.futures.thread  # noqa: F401  It registers first, and so is called last.
+
+    threading._register_atexit(function)  # type: ignore[attr-defined]
