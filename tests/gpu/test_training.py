@@ -247,6 +247,27 @@ def test_a_count_tensor_serves_a_float32_parameter_of_no_dimensions():
     assert on_gpus(NCCL, main) == [2] * 3
 
 
+def test_a_buffer_that_is_changed_through_data_is_noticed_on_the_device():
+    def main():
+        world = abreast.init()
+
+        def follow(**rules):
+            model = nn.Linear(1, 1)
+            model.register_buffer("largest", torch.zeros(()))
+            world.replicate(model, **rules)
+            for batch in world.loader(torch.arange(32.0)[:, None], 4):
+                for x in batch:
+                    model.largest.data.copy_(torch.maximum(model.largest, x.max()))
+                    model(x).mean().backward()
+            return model.largest.item()
+
+        with pytest.raises(abreast.ConfigError, match="largest has another value on each rank"):
+            follow()
+        return follow(buffers="max")
+
+    assert on_gpus(NCCL, main, n=2) == [31, 31]
+
+
 class Unwaiting(test_overlap.Counted):
     def on_rank(self, world, model, batch):
         self.meter = getattr(self, "meter", None) or world.meter()

@@ -228,6 +228,37 @@ def test_a_compiled_model_compiles_once_and_a_loss_outside_it_is_still_seen(how)
     assert launch(main, n=2) == [1, 1]
 
 
+class WithItsLoss(nn.Linear):
+    def forward(self, x, labels):
+        return each_token(super().forward, x, labels)
+
+
+def test_a_loss_in_compiled_code_is_judged_by_the_labels():
+    def main():
+        world = abreast.init()
+        torch.manual_seed(0)
+        model = world.replicate(WithItsLoss(4, 4).double())
+        run = torch.compile(model, backend="aot_eager")
+        for labels in (LABELS, RIGHT["as many in each sample"][0]):
+            for batch in world.loader(torch.utils.data.TensorDataset(X, labels), 6):
+                for x, y in batch:
+                    run(x, y).backward()
+        padded = world.loader(torch.utils.data.TensorDataset(X, PADDED), 6)
+        with pytest.raises(abreast.ConfigError, match=r"(?s)the compiled loss.*count="):
+            for batch in padded:
+                for x, y in batch:
+                    (run(x, y) / 2).backward()
+        model.zero_grad()
+        for batch in padded:
+            for x, y in batch:
+                world.backward(run(x, y), count=tokens(y))
+        return model.weight.grad
+
+    model = make()
+    each_token(model, X, PADDED).backward()
+    torch.testing.assert_close(launch(main, n=2), [model.weight.grad] * 2, rtol=0, atol=1e-11)
+
+
 def test_the_compiler_does_not_take_the_audit_for_the_users_code():
     def main():
         world, graphs = abreast.init(), []

@@ -33,8 +33,9 @@ from abreast.runtime.torch_private import (
 
 _SETTLE = Call("the exchange of changed buffers")
 # A change through `.data` leaves no trace, so buffers are compared by value. Larger ones, and
-# those on an accelerator, are not worth that at every step, and are trusted to show a change.
+# those on an accelerator, are worth that only in the first steps, or once they have changed.
 _COMPARED_BYTES = 4 * 2**20
+_FIRST_STEPS = 5
 
 Key = tuple[int, str]
 """A module's number, and its buffer's name."""
@@ -48,24 +49,31 @@ class _Before(NamedTuple):
     kind: tuple[torch.Size, torch.dtype] | None = None
     copy: bytearray | Tensor | None = None
     """Of all kinds of memory, only a `bytearray` compares itself to another by `memcmp`."""
+    digest: Tensor | None = None
+    """Its checksum, if it is compared by that."""
 
     @classmethod
-    def of(cls, buffer: Tensor | None, last: _Before | None) -> _Before:
+    def of(cls, buffer: Tensor | None, last: _Before | None, by_value: bool) -> _Before:
         if buffer is None:
             return cls(None)
         is_small = is_plain(buffer) and buffer.nbytes <= _COMPARED_BYTES
         kind = buffer.shape, buffer.dtype
         if is_small and buffer.is_cpu:
             return cls(buffer, version(buffer), kind, bytearray(raw(buffer)))
+        digest = checksum(buffer) if by_value else None
         if last is not None and not last.differs_from(buffer):
-            return last
+            return last if last.digest is digest else last._replace(digest=digest)
         # A large one is worth a copy only once it has been seen to change.
         copy = buffer.detach().clone() if is_small or last is not None else None
-        return cls(buffer, version(buffer), kind, copy)
+        return cls(buffer, version(buffer), kind, copy, digest)
 
     def differs_from(self, now: Tensor | None) -> bool:
         if not isinstance(self.copy, bytearray) or now is None or not now.is_cpu:
-            return now is not self.buffer or (now is not None and version(now) != self.version)
+            if now is None or now is not self.buffer:
+                return now is not self.buffer
+            return version(now) != self.version or (
+                self.digest is not None and int(checksum(now)) != int(self.digest)
+            )
         # As bytes, since a NaN is unequal to itself.
         return (now.shape, now.dtype) != self.kind or self.copy != raw(now)
 
@@ -96,10 +104,13 @@ class Buffers:
         self._counts_rows: set[Key] = set()
         self._changed: set[Key] = set()
         self._changed_last: set[Key] = set()
+        self._ever_changed: set[Key] = set()
+        self._steps = 0
+        """Since the last model was added."""
 
     def add(self, model: nn.Module, rules: combining.Rules) -> None:
         numbers = {module: number for number, module in self._modules.items()}
-        keys = {}
+        keys, self._steps = {}, 0
         for path, module in model.named_modules():
             if isinstance(module, BatchNorm):
                 self._norms.add(module)
@@ -132,7 +143,12 @@ class Buffers:
     def remember(self) -> None:
         last, self._changed_last, self._changed = self._before, self._changed, set()
         self._calls.clear()
-        self._before = {key: _Before.of(buffer, last.get(key)) for key, buffer in self._all()}
+        self._steps += 1
+        is_early = self._steps <= _FIRST_STEPS and self._scope.size > 1
+        self._before = {
+            key: _Before.of(buffer, last.get(key), is_early or key in self._ever_changed)
+            for key, buffer in self._all()
+        }
         self._statistics = running.Snapshot(list(self._norms), self._scope.device)
 
     def restore(self) -> None:
@@ -159,6 +175,7 @@ class Buffers:
     def settle(self, loop: Loop, changed: list[Key]) -> None:
         """Give all ranks one value of each buffer that some have changed. This is a collective."""
         self._changed = set(changed)
+        self._ever_changed.update(changed)
         own = [self._describe(key, loop) for key in changed] if loop.pieces else None
         told = self._scope.world.agree(_SETTLE, own).select(lambda theirs: theirs).by_rank()
         copies: dict[int, list[Key]] = {}

@@ -22,7 +22,7 @@ from abreast.comm.differentiable import upstream
 from abreast.comm.scope import Scope
 from abreast.errors import call_site, warn
 from abreast.model.replicas import Replicas
-from abreast.pieces import Loop
+from abreast.pieces import Loop, Piece
 from abreast.runtime import torch_private
 from abreast.runtime.introspection import argument_of_caller
 from abreast.step import means
@@ -52,6 +52,7 @@ class Audit(TorchFunctionMode):
         self._warned: set[str] = set()
         self._seen: list[tuple[Node, str, Callable[[], Mean | None]]] = []
         self._pieces: list[tuple[int, dict[str, list[Mean]]]] = []
+        self._data: Any = None
 
     def wants(self, key: Hashable) -> bool:
         """Say whether the loop that `key` names is still in its first steps."""
@@ -83,13 +84,13 @@ class Audit(TorchFunctionMode):
             vars(module)["forward"] = partial(self._unseen, module.forward)
         torch_private.set_modes([*torch_private.modes(), self])
 
-    def piece(self, size: int) -> None:
-        self._seen = []
-        self._pieces.append((size, defaultdict(list)))
+    def piece(self, piece: Piece) -> None:
+        self._seen, self._data = [], piece.data
+        self._pieces.append((piece.size, defaultdict(list)))
 
     def stop(self) -> None:
         torch_private.set_modes([m for m in torch_private.modes() if m is not self])
-        self._is_watching, self._seen = False, []
+        self._is_watching, self._seen, self._data = False, [], None
         while self._replaced:
             module, forward = self._replaced.pop()
             vars(module).pop("forward") if forward is None else vars(module).update(forward=forward)
@@ -164,6 +165,11 @@ class Audit(TorchFunctionMode):
             if node in nodes and not self.is_excused and (mean := read()):
                 self._pieces[-1][1][place].append(mean)
         self._seen = [seen for seen in self._seen if seen[0] not in nodes]
+        is_plain = self._is_watching and not (self.is_excused or self._scope.alone)
+        if is_plain and self._data is not None and any(r and means.is_compiled(r) for r in roots):
+            (size, table), data, self._data = self._pieces[-1], self._data, None
+            for place, mean in means.infer(size, data, self._scope.shares_backward).items():
+                table[place].append(mean)
 
     def _before_batch_norm(self, func: Any, arguments: dict[Any, Any]) -> None:
         scope, replicas = self._scope, self._replicas

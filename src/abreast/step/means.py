@@ -7,14 +7,20 @@ a denominator in proportion to them, and wrong for ignored labels, class weights
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import Node
+
+from abreast.nested import flatten
 
 _TOLERANCE = 1e-6
+_IGNORED = -100
+_ARITHMETIC = re.compile(r"(Add|Sub|Mul|Div|Neg|ToCopy)Backward\d")
 _LABELLED = {F.cross_entropy: "cross_entropy", F.nll_loss: "nll_loss"}
 _MEANS = (Tensor.mean, torch.mean, Tensor.nanmean, torch.nanmean)
 _DIVISIONS = (Tensor.div, Tensor.div_, torch.div, Tensor.__truediv__, Tensor.__itruediv__)
@@ -40,6 +46,8 @@ class Mean(NamedTuple):
     may_vary: bool = False
     """Whether labels are ignored or weighted, so that another batch could show more."""
     differs_by_row: bool = False
+    is_inferred: bool = False
+    """Whether it is only taken from the data. Then it counts if some piece has ignored labels."""
 
 
 Means = tuple[int, tuple[tuple[str, tuple[Mean, ...]], ...]]
@@ -52,7 +60,7 @@ def _of_labels(rows: int, arguments: Mapping[Any, Any], is_shared: bool) -> Mean
         return None
     if labels.is_floating_point():
         return Mean(labels.numel() / scores.shape[min(1, scores.ndim - 1)], not is_shared)
-    is_kept = labels != arguments.get("ignore_index", -100)
+    is_kept = labels != arguments.get("ignore_index", _IGNORED)
     shares = is_kept.cpu().double()
     if weight is not None:
         shares *= weight.detach().cpu().double()[(labels * is_kept).cpu().long()]
@@ -89,6 +97,25 @@ READERS: dict[Any, Callable[[int, Mapping[Any, Any], bool], Mean | None]] = {
 position and name, and whether ranks have shared results in this pass."""
 
 
+def is_compiled(loss: Node) -> bool:
+    """Say whether compiled code has reduced this loss, or a term of it, to one number."""
+    if _ARITHMETIC.fullmatch(loss.name()):
+        return any(term is not None and is_compiled(term) for term, _ in loss.next_functions)
+    return loss.name() == "CompiledFunctionBackward"
+
+
+def infer(rows: int, data: Any, is_shared: bool) -> dict[str, Mean]:
+    """No mode sees into compiled code. So take each tensor of whole numbers for its labels."""
+    found = {}
+    for number, leaf in enumerate(flatten(data)[0]):
+        if isinstance(leaf, Tensor) and leaf.dtype == torch.int64:
+            mean = _of_labels(rows, {0: None, 1: leaf}, is_shared)
+            if mean is not None:
+                place = f"the compiled loss, to judge by the -100 in field {number} of the piece,"
+                found[place] = mean._replace(is_inferred=True)
+    return found
+
+
 def find_wrong(pieces: Sequence[Means]) -> str | None:
     """Describe a mean by which the gradient depends on how the batch was cut, if there is one."""
     tables = [(size, dict(means)) for size, means in pieces]
@@ -97,6 +124,8 @@ def find_wrong(pieces: Sequence[Means]) -> str | None:
         if any(len(table.get(place, ())) != 1 for _, table in tables):
             continue
         found = [(size, table[place][0]) for size, table in tables]
+        if all(mean.is_inferred and not mean.may_vary for _, mean in found):
+            continue
         is_fixed = _are_equal([m.denominator for _, m in found]) and not found[0][1].is_over_labels
         if not is_fixed and not _are_equal([mean.denominator / size for size, mean in found]):
             examples = ", ".join(f"{m.denominator:g} for {size}" for size, m in found[:4])

@@ -156,7 +156,7 @@ class Step:
             # Buckets that leave early would cut in among a sharded model's transfers.
             self.is_last = piece is loop.pieces[-1] and not self._shards
             if self._audit:
-                self._audit.piece(piece.size)
+                self._audit.piece(piece)
             if not self._counts:
                 self._rescale(piece.size / loop.size)
 
