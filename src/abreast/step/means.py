@@ -28,7 +28,7 @@ _OTHER_LOSSES = [F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.k
     getattr(F, f"{name}_loss") for name in ("mse", "l1", "smooth_l1", "huber", "poisson_nll")
 ]
 
-_ADVICE = """\
+ADVICE = """\
 Say how many things the loss is a mean over:
 
     world.backward(loss, count=(labels != -100).sum())  # the labels that the loss is taken over
@@ -138,7 +138,7 @@ def find_wrong(pieces: Sequence[Means]) -> str | None:
 
 
 def explain(problem: str, consequence: str) -> str:
-    return f"{problem}. `backward()` weights each piece by its samples, {consequence}. {_ADVICE}"
+    return f"{problem}. `backward()` weights each piece by its samples, {consequence}. {ADVICE}"
 
 
 def _are_equal(numbers: Sequence[float]) -> bool:
