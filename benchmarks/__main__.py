@@ -14,7 +14,7 @@ from itertools import takewhile
 NAMES = [
     *("collectives", "training", "sharding", "alone", "loader", "crowded", "startup", "memory"),
     *("growth", "hosts", "scaling", "gpu", "checks", "trace", "bitwise", "faults", "checkpoints"),
-    *("batch_norm", "phases", "exactness", "lengths", "shards"),
+    *("batch_norm", "phases", "exactness", "lengths", "shards", "shard_model"),
 ]
 
 

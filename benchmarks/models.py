@@ -85,17 +85,18 @@ def our_step(
     counted: bool = False,
     *,
     sharded: bool = False,
+    shards_model: bool = False,
     dataset: TensorDataset | None = None,
-    **replicate_options: Any,
+    **options: Any,
 ) -> Callable[[], None]:
     """Return a function that takes one step with abreast, its shuffling loader included."""
-    model = world.replicate(work.model(), **replicate_options)
+    model = (world.shard_model if shards_model else world.replicate)(work.model(), **options)
     optimizer = optimizer_for(model)
     if sharded:
         world.shard_optimizer(optimizer)
-    options = {"micro_batch_size": micro_batch_size, "shuffle": True, "steps": 10**9}
+    loading = {"micro_batch_size": micro_batch_size, "shuffle": True, "steps": 10**9}
     batches = iter(
-        world.loader(dataset or work.dataset(), work.batch_size, **options, progress=False)
+        world.loader(dataset or work.dataset(), work.batch_size, **loading, progress=False)
     )
 
     def step() -> None:

@@ -69,6 +69,21 @@ def ddp(name: str, *, sharded: bool = False, bfloat16: bool = False) -> Step:
     return _step(name, model, optimizer)
 
 
+def fsdp(name: str, *, reshards: bool = True) -> Step:
+    """FSDP2, with the blocks that abreast takes. Unless it `reshards`, they stay whole from the
+    forward pass to the backward pass, which saves gathering them again and costs their memory."""
+    from torch.distributed.fsdp import fully_shard
+
+    from abreast.shard.choice import divide
+
+    device = _device()
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    model = EVERY_WORK[name].model().to(device)
+    for unit in divide(model, None).inner:
+        fully_shard(unit.module, reshard_after_forward=reshards)
+    return _step(name, fully_shard(model), optimizer_for(model))
+
+
 def accelerate(name: str) -> Step:
     from accelerate import Accelerator, DistributedDataParallelKwargs
 

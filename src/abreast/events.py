@@ -6,7 +6,7 @@ No result depends on an event, and no listener talks to other ranks.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Generic, ParamSpec
+from typing import Any, Generic, ParamSpec
 
 from abreast.pieces import Loop
 
@@ -26,13 +26,15 @@ class Events:
 
     def __init__(self) -> None:
         self.replicated: Event[[object]] = Event()
-        """This module or parameter has just been replicated."""
+        """This module or parameter has just been replicated or sharded."""
         self.batch_wanted: Event[[object]] = Event()
         """This loader begins to load its next batch, or to wait for its workers."""
         self.batch_handed: Event[[object, object]] = Event()
         """This loader hands out this batch."""
         self.loop_began: Event[[Loop]] = Event()
         self.piece_began: Event[[Loop]] = Event()
+        self.sharded_gradient: Event[[Any, Any]] = Event()
+        """A backward pass on this rank has given this sharded parameter this whole gradient."""
         self.loop_done: Event[[Loop, bool]] = Event()
         """The user's code goes on after the loop, in which this rank has made a gradient or not."""
         self.loader_ran_out: Event[[object]] = Event()

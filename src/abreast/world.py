@@ -350,6 +350,7 @@ class World:
 
         arguments = model, blocks, param_dtype, weights, init
         shard_model(self._scope, self._replicas, self._stepper.expect_shards, *arguments)
+        self._events.replicated.emit(model)
         return model
 
     def export(

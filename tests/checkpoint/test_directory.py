@@ -121,10 +121,10 @@ def test_no_flipped_bit_in_a_manifest_goes_unnoticed(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
     launch(save, tmp_path, None, None, n=1)
-    rewrite_manifest(tmp_path / "save-000002", version=2)
+    rewrite_manifest(tmp_path / "save-000002", version=3)
     error = failure(restore, tmp_path, n=2)
     assert isinstance(error, CheckpointError)
-    assert "has format version 2, which is newer than this release's 1" in str(error)
+    assert "has format version 3, which is newer than this release's 2" in str(error)
 
 
 def test_loading_runs_no_code(tmp_path):

@@ -96,6 +96,7 @@ RIGHT = {
     "a flat script": {"loader": OWN.format("24 // world.size"), "step": FLAT},
     "DDP itself": {"loader": OWN.format("24 // world.size"), "step": FLAT, "wrap": DDP},
     "a sharded optimizer": {"before": "world.shard_optimizer(optimizer)"},
+    "a sharded model": {"wrap": "world.shard_model", "counts": (1, 2)},
     "an export on the side": {"before": "torch.export.export(model, (inputs,))"},
     "several loaders": {
         "before": "other = iter(world.loader(dataset, 2, steps=99))",
@@ -177,6 +178,12 @@ def test_each_mistake_is_told_from_the_others(ask, cause):
     code, text = ask(**WRONG[cause])
     assert code == 1
     assert [other for other in WRONG if other in " ".join(text.split())] == [cause], text
+
+
+@pytest.mark.parametrize("cause", ["the loss is summed", "as dropout does"])
+def test_a_sharded_models_mistake_is_named_too(ask, cause):
+    code, text = ask((1, 2), wrap="world.shard_model", **WRONG[cause])
+    assert code == 1 and cause in " ".join(text.split()), text
 
 
 CLOSURE = """\

@@ -25,6 +25,7 @@ from abreast.checkpoint.places import Place
 from abreast.checkpoint.preemption import Preemption
 from abreast.checkpoint.saver import Saver, Shared
 from abreast.checkpoint.schedule import Chance
+from abreast.checkpoint.slice_writer import SliceWriters
 from abreast.checkpoint.writer import Writer
 from abreast.comm import objects
 from abreast.comm.fingerprint import Call
@@ -58,6 +59,7 @@ class Coordinator:
     def __init__(self, stepper: Stepper, seed: int) -> None:
         self.scope, self._stepper, self._seed = stepper.scope, stepper, seed
         self._writers: WeakValueDictionary[Place, Writer] = WeakValueDictionary()
+        self._slice_writers = SliceWriters(self.scope)
         self._failures: dict[Place, str] = {}
         self._savers: dict[int, Saver] = {}
         """Those that save by themselves, under numbers that are the same on all ranks."""
@@ -76,6 +78,7 @@ class Coordinator:
             Unapplied(self.scope),
             self._saving,
             self._stepper.compare_replicas,
+            self._slice_writers,
         )
 
     # What training calls.
@@ -291,6 +294,7 @@ class Coordinator:
             self._stepper.events.saving_ended.emit()
 
     def _join(self) -> None:
+        self._slice_writers.join()
         for writer in list(self._writers.values()):
             writer.join()
 

@@ -17,6 +17,8 @@ from torch.nn import Module, Parameter
 
 from abreast.comm.codec import is_plain, raw
 from abreast.data.loader import Loader
+from abreast.model.replicate import is_distributed_tensor
+from abreast.shard.slices import local
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SAMPLES, _DEEPEST, _MOST_PARTS = 32, 5, 10_000
@@ -34,6 +36,7 @@ class _Summing(pickle.Pickler):
     def persistent_id(self, value: Any) -> str | None:
         if not isinstance(value, Tensor):
             return None
+        value = local(value) if is_distributed_tensor(value) else value
         if not _is_readable(value):
             return type(value).__name__
         value = value.detach().resolve_conj().resolve_neg()

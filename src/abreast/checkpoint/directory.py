@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,14 @@ from abreast.errors import CheckpointError, ConfigError, warn
 
 _NAME = re.compile(r"[^\W_][\w .,=+@-]*")
 _LONGEST_NAME = 200  # Bytes. With a prefix, it must fit a file system's 255.
+
+
+More = Callable[[Place], Mapping[str, Any]]
+"""Has further files written into a draft, by any rank, and returns what the manifest must list."""
+
+
+class StillInUse(CheckpointError):
+    """A draft is given up while other ranks may yet write to it, so a later claim removes it."""
 
 
 def check_name(what: str, name: object) -> str:
@@ -90,11 +98,16 @@ class Directory:
             if not self._is_tidy and self.storage.lock.is_held():
                 self._tidy()
 
-    def publish(self, target: Place, entries: Mapping[str, Any], label: Label) -> None:
-        """Write all of a checkpoint from this rank. An error or a kill costs no earlier one."""
+    def publish(
+        self, target: Place, entries: Mapping[str, Any], label: Label, more: More | None = None
+    ) -> None:
+        """Write a checkpoint. An error or a kill costs no earlier one."""
         try:
             draft = self.begin(target)
-            self.commit(target, draft, layout.write(draft, entries), label)
+            others = more(draft) if more else {}
+            self.commit(target, draft, {**layout.write(draft, entries), **others}, label)
+        except StillInUse:
+            raise
         except BaseException:
             self.abandon()
             raise

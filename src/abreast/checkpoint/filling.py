@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from abreast.comm.codec import is_plain
+from abreast.model.replicate import is_distributed_tensor
+from abreast.shard.slices import local
 
 
 def is_learned(value: Any) -> bool:
@@ -76,6 +78,11 @@ class Filler:
             current[key] = item
 
     def _tensor(self, current: Tensor, saved: Tensor) -> Tensor:
+        if is_distributed_tensor(current) and is_distributed_tensor(saved):
+            own = local(current).requires_grad_(is_learned(current))
+            return current if self._tensor(own, local(saved)) is own else saved
+        if is_distributed_tensor(current):  # What was saved has another shape.
+            return saved
         is_alike = is_plain(current) and is_plain(saved) and current.shape == saved.shape
         if not is_learned(current):
             is_alike = is_alike and current.dtype == saved.dtype and not current.requires_grad
@@ -94,6 +101,7 @@ class Filler:
 
 
 def _identity(value: Any) -> Hashable:
+    value = local(value) if is_distributed_tensor(value) else value
     if type(value) in (Tensor, Parameter) and is_plain(value):
         return value.device, value.data_ptr()
     return id(value)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from abreast.comm.scope import Scope
 from abreast.model.parameters import parameters_of
+from abreast.model.replicate import is_distributed_tensor
 
 
 class Unapplied:
@@ -29,7 +30,7 @@ class Unapplied:
     def collect(self, things: Mapping[str, Any]) -> dict[str, list[Tensor | None]]:
         """Return the gradients of each optimizer that has had one since its last step."""
         waiting = {
-            key: [p.grad if type(p.grad) is Tensor else None for p in parameters_of(thing)]
+            key: [p.grad if _can_be_saved(p.grad) else None for p in parameters_of(thing)]
             for key, thing in things.items()
             if isinstance(thing, Optimizer)
             and self._stepped_at.get(thing, self._first) != self._scope.gradients
@@ -59,6 +60,10 @@ class Unapplied:
                 if gradient is not None:
                     parameter.grad = loaded = _like(parameter, gradient)
                     self._loaded[id(loaded)] = loaded
+
+
+def _can_be_saved(gradient: Any) -> bool:
+    return type(gradient) is Tensor or is_distributed_tensor(gradient)
 
 
 def _like(parameter: Tensor, gradient: Tensor) -> Tensor:

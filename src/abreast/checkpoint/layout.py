@@ -6,8 +6,10 @@ Whatever version 1 wrote must open in every later release: add to this, and chan
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from functools import partial
+from itertools import filterfalse
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, cast
 
@@ -15,7 +17,14 @@ import torch
 
 from abreast.checkpoint import places
 from abreast.checkpoint.manifest import OWN as OWN
-from abreast.checkpoint.manifest import SUFFIX, Manifest, unreadable, verify, write_manifest
+from abreast.checkpoint.manifest import (
+    SUFFIX,
+    Manifest,
+    holds_slices,
+    unreadable,
+    verify,
+    write_manifest,
+)
 from abreast.checkpoint.manifest import Label as Label
 from abreast.checkpoint.places import Place, Url
 from abreast.errors import CheckpointError
@@ -26,7 +35,7 @@ _LARGEST_IN_MEMORY = 2**28  # Bytes of a download.
 def write(folder: Place, entries: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Make a durable file of each entry, on any rank. Return what the manifest must list."""
     return {
-        name + SUFFIX: _write_entry(folder / (name + SUFFIX), state)
+        name + SUFFIX: write_file(folder / (name + SUFFIX), partial(torch.save, state))
         for name, state in entries.items()
     }
 
@@ -45,7 +54,7 @@ def read(folder: Place, manifest: Manifest, names: Collection[str]) -> dict[str,
     with ExitStack() as stack:
         files, entries = dict[str, IO[bytes]](), {}
         try:
-            for name in manifest.files:
+            for name in filterfalse(holds_slices, manifest.files):  # All ranks check those.
                 files[name] = stack.enter_context((folder / name).open("rb"))
             for name, file in files.items():
                 with file, SpooledTemporaryFile(_LARGEST_IN_MEMORY) as spool:
@@ -70,10 +79,11 @@ def _load(path: Place, file: IO[bytes]) -> Any:
         ) from error
 
 
-def _write_entry(path: Place, state: Any) -> dict[str, Any]:
+def write_file(path: Place, fill: Callable[[IO[bytes]], None]) -> dict[str, Any]:
+    """Make one durable file, and return its size and checksum."""
     with places.create(path) as file:
         sink = _Sink(file)
-        torch.save(state, cast("IO[bytes]", sink))
+        fill(cast("IO[bytes]", sink))
         if sink.error is not None:
             raise sink.error
         return {"bytes": file.tell(), "sha256": sink.digest.hexdigest()}

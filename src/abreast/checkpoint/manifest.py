@@ -15,7 +15,8 @@ from abreast.checkpoint.places import Place, Unreachable
 from abreast.errors import CheckpointError
 
 FORMAT = "abreast-checkpoint"
-VERSION = 1
+VERSION = 2
+"""That of a checkpoint with files of slices. Any other is written as version 1."""
 MANIFEST = "manifest.json"
 SUFFIX = ".pt"
 OWN = "_abreast"
@@ -24,7 +25,8 @@ OWN = "_abreast"
 EARLIEST_RUN = "unmarked"
 """The run of every checkpoint whose manifest names none."""
 
-_FILE_NAME = re.compile(r"[^/\0]+\.pt")
+_SLICES = re.compile(r"_slices-[0-9]+\.safetensors")
+_FILE_NAME = re.compile(rf"[^/\0]+\.pt|{_SLICES.pattern}")
 _BLOCK = 2**20
 
 
@@ -55,18 +57,27 @@ class Manifest(NamedTuple):
     @property
     def names(self) -> list[str]:
         """Those of the user's entries."""
-        return [name.removesuffix(SUFFIX) for name in self.files if name != OWN + SUFFIX]
+        files = (name for name in self.files if name != OWN + SUFFIX and not holds_slices(name))
+        return [name.removesuffix(SUFFIX) for name in files]
 
     def is_of(self, run: str, names: Collection[str]) -> bool:
         """Say whether it belongs to this run, and has just these entries."""
         return self.label.run == run and set(self.names) == set(names)
 
 
+def slices_file(rank: int) -> str:
+    return f"_slices-{rank:05}.safetensors"
+
+
+def holds_slices(file: str) -> bool:
+    return _SLICES.fullmatch(file) is not None
+
+
 def write_manifest(folder: Place, files: Mapping[str, Any], label: Label, torch: str) -> None:
     """Call it once all `files` are durable. `torch` is the version that wrote them."""
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if any(map(holds_slices, files)) else 1,
         "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "torch": torch,
         **label._asdict(),
@@ -91,7 +102,7 @@ def read_manifest(folder: Place) -> Manifest:
     claimed, version = manifest.pop("checksum", None), manifest.get("version")
     if isinstance(version, int) and version > VERSION:
         newer = f"format version {version}, which is newer than this release's {VERSION}"
-        if claimed == _checksum({**manifest, "version": VERSION}):
+        if any(claimed == _checksum({**manifest, "version": v + 1}) for v in range(VERSION)):
             raise Damaged(f"{MANIFEST} was changed to claim {newer}")
         raise CheckpointError(f"{folder} has {newer}. Upgrade abreast to restore it.")
     if claimed != _checksum(manifest):

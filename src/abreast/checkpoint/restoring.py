@@ -7,15 +7,18 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from abreast.checkpoint import digests, entries
 from abreast.checkpoint.filling import Filler
 from abreast.checkpoint.places import Place
+from abreast.checkpoint.state import reach
 from abreast.comm import objects
 from abreast.comm.fingerprint import Call
 from abreast.comm.scope import Scope
 from abreast.data.loader import Loader
 from abreast.errors import CheckpointError, call_site, name_ranks
+from abreast.shard.slices import divide_state
 
 _MOST_DIFFERENCES = 8
 
@@ -79,6 +82,8 @@ def load(
         except Exception as error:
             problem, cause = f"{key} raised {type(error).__name__}: {error}", error
             break
+    for optimizer in (thing for thing in reach(things.values()) if isinstance(thing, Optimizer)):
+        divide_state(optimizer)
     if not (complaint := _first_complaint(scope, call, problem)):
         return None
     torn = CheckpointError(

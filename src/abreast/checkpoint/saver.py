@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
@@ -27,9 +27,13 @@ from abreast.checkpoint import (
 from abreast.checkpoint.finite import are_finite, is_finite
 from abreast.checkpoint.gradients import Unapplied
 from abreast.checkpoint.layout import Label
+from abreast.checkpoint.manifest import Manifest
 from abreast.checkpoint.places import Place
 from abreast.checkpoint.rewind import Rewind
 from abreast.checkpoint.schedule import Mark, Schedule
+from abreast.checkpoint.slice_reader import SliceReader
+from abreast.checkpoint.slice_writer import SliceWriters
+from abreast.checkpoint.slicer import Slicer
 from abreast.checkpoint.staging import Stage, rehearse
 from abreast.checkpoint.stand_ins import revive
 from abreast.checkpoint.state import State
@@ -41,6 +45,7 @@ from abreast.comm.scope import Scope
 from abreast.comm.turns import run_on_main
 from abreast.data.loader import Loader
 from abreast.errors import CheckpointError, ConfigError, call_site, warn
+from abreast.optim.optimizer import state_in_slices
 from abreast.runtime import randomness
 from abreast.runtime.log import say
 
@@ -56,6 +61,7 @@ class Shared(NamedTuple):
     saving: Callable[[], AbstractContextManager[None]]
     """Announces a pause for a checkpoint, and lets nothing cut it short."""
     compare_replicas: Callable[[str], None]
+    slice_writers: SliceWriters
 
 
 class _Held(NamedTuple):
@@ -92,7 +98,7 @@ class Saver:
         self.last_saved = "the run"
         """Names the newest unnamed checkpoint, for a message."""
         self._run = secrets.token_hex(8)
-        self._stage = Stage()
+        self._stage, self._slicer = Stage(), Slicer(self._scope, shared.slice_writers, self.state)
         self._held: _Held | None = None
         self._held_job: Job | None = None
         self._rewind: Rewind | None = None
@@ -112,6 +118,7 @@ class Saver:
         call = Call("world.checkpointer(...)", told, _SAME_ARGUMENTS)
         self._scope.world.barrier(call)
         states = self._outline()
+        self._slicer.examine()
 
         def open_on_main() -> Place:
             self._examine(states)
@@ -125,6 +132,7 @@ class Saver:
     def release(self) -> None:
         """Give up the memory and the directory. This may run whenever garbage is collected."""
         self._stage.release()
+        self._slicer.release()
         self._held_job = self.writer = None
 
     def follow_state(self, call: Call) -> None:
@@ -140,6 +148,8 @@ class Saver:
             self._is_examined = False
         if not self._is_examined and not self._scope.alone:
             self._is_examined, states = True, self._outline()
+            if self._is_new():
+                self._slicer.examine()
             run_on_main(self._scope, call, lambda: self._examine(states))
 
     # Saving
@@ -162,6 +172,7 @@ class Saver:
     def save_in_background(self, call: Call) -> None:
         self._held = self._held_job = self._saved_at = None
         self._take(call, None, self._stage, True, True, Writer.start)
+        self._slicer.start_staged()
         self.has_saved = self.has_saved_by_itself = True
         self.schedule.restart(self.schedule.mark())
 
@@ -193,6 +204,7 @@ class Saver:
             self._held = self._held_job = self._saved_at = None
             if job is not None and writer is not None:
                 writer.start(job)
+            self._slicer.start_staged()
             self.has_saved = self.has_saved_by_itself = True
             self._is_ready_to_stop, self.last_saved = held.is_for_a_signal, _name_step(held.step)
             self.schedule.restart(held.mark)
@@ -200,6 +212,7 @@ class Saver:
     def wait(self, call: Call) -> None:
         self.commit()
         with self._shared.saving():
+            self._shared.slice_writers.settle(call, self.directory, self.writer)
             run_on_main(self._scope, call, lambda: self._writer().finish())
 
     def has_moved(self, call: Call) -> bool:
@@ -236,12 +249,14 @@ class Saver:
             states = {
                 key: thing.state_beside(leader)
                 if isinstance(thing, Loader) and leader is not None
-                else entries.state_of(thing)
+                else state_in_slices(thing) or entries.state_of(thing)
                 for key, thing in things.items()
             }
+            states[layout.OWN] = {"gradients": self._shared.unapplied.collect(things)}
+            sliced = self._slicer.take(call, self.directory, self.writer, states, copy)
             random = self._random_to_rewind_to()
             in_epoch = leader is not None and leader.tracker.to_save().place.position > 0
-            states[layout.OWN] = {
+            states[layout.OWN] |= {
                 "in_epoch": at_a_batch or in_epoch or random is not None,
                 "leader": leader and self.state.name_of(leader),
                 "random": generators.collect(
@@ -251,7 +266,6 @@ class Saver:
                 "seed": self._shared.seed,
                 "data": self._data,
                 "entries": {key: entries.describe(thing) for key, thing in things.items()},
-                "gradients": self._shared.unapplied.collect(things),
                 "parameters": pairing.parameter_names(things),
             }
 
@@ -262,36 +276,47 @@ class Saver:
                 keep = "all" if self.keep is None else self.keep if self.has_sibling else None
                 finite = are_finite(p for p in staged.unseen if p.requires_grad)
                 label = Label(step, ranks, self._run, finite, keep)
-                return then(
-                    self._writer(), Job(name, staged.entries, staged.parameters, label, self.keep)
-                )
+                job = Job(name, staged.entries, staged.parameters, label, self.keep)
+                if sliced is None:
+                    return then(self._writer(), job)
+                return (then if copy else Writer.start)(self._writer(), sliced.add_to(job))
 
-            return run_on_main(scope, call, on_main)
+            folder = run_on_main(scope, call, on_main)
+            if sliced is None or copy:
+                return folder
+            return self._slicer.write_now(call, sliced, self.writer)
 
     # Restoring
 
-    def restore(self, call: Call, name: str | None) -> bool:
+    def restore(self, call: Call, name: str | None, *damaged: tuple[Manifest, str]) -> bool:
         scope, things, saved = self._scope, self._things(), dict[str, Any]()
         self.commit()
-        found = run_on_main(scope, call, lambda: self._read(name, saved))
+        self._shared.slice_writers.settle(call, self.directory, self.writer)
+        self._slicer.release()
+        found = run_on_main(scope, call, lambda: self._read(name, saved, damaged))
         if found is None:
             self._has_tried_restoring |= name is None
             self.began_afresh |= name is None
             return False
-        folder, label, is_whole = found
+        folder_name, manifest = found
+        folder, label = self.directory / folder_name, manifest.label
         saved = from_main(scope, call, saved)
         own = saved.pop(layout.OWN)
         saved = {key: revive(plain, own.get("types", {}).get(key)) for key, plain in saved.items()}
         by_rank.choose(scope, saved, own.get("by_rank", {}), label.ranks)
         pairing.put_in_present_order(things, saved, own)
+        reader = SliceReader(scope, call, saved, own)
         restoring.require_fit(scope, call, folder, things, saved, own["entries"])
+        if fault := reader.fill(folder, manifest, things):
+            del reader, saved
+            return self.restore(call, name, *damaged, (manifest, fault))
 
         self._held = self._held_job = self._torn = None
         if torn := restoring.load(scope, call, folder, things, saved):
             self._torn = str(torn)
             raise torn
         self._shared.unapplied.load(things, self.state.parameters(), own.get("gradients", {}))
-        resumes = name is None and is_whole
+        resumes = name is None and set(manifest.names) == set(self.state.names)
         if resumes or name is not None:
             self._run = label.run if resumes else secrets.token_hex(8)
         self.has_restored, self.has_borrowed = True, not resumes
@@ -330,12 +355,15 @@ class Saver:
             if ran_out and loader.tracker.saved.beginning is None:
                 self._rewind = None
 
-    def _read(self, name: str | None, saved: dict[str, Any]) -> tuple[Place, Label, bool] | None:
+    def _read(
+        self, name: str | None, saved: dict[str, Any], damaged: Sequence[tuple[Manifest, str]]
+    ) -> tuple[str, Manifest] | None:
         """On rank 0, fill `saved`. It is not returned, since a result goes out in one piece."""
         self._writer().finish()
         if self._held is None:
             self._stage.release()
-        found = search.find(self._writer().directory, name, self.state.names, self._holds_finite)
+        directory = self._writer().directory
+        found = search.find(directory, name, self.state.names, self._holds_finite, damaged)
         if found is None:
             if name is not None:
                 warn(f"{self.directory} has no checkpoint named {name!r}: nothing is restored.")
@@ -345,7 +373,7 @@ class Saver:
             folder, found.entries[layout.OWN], self._shared.seed, self._data
         )
         saved.update(found.entries)
-        return folder, manifest.label, set(manifest.names) == set(self.state.names)
+        return folder.name, manifest
 
     def _holds_finite(self, saved: dict[str, Any]) -> bool:
         watched = set(map(id, self._watched_parameters()))
@@ -399,8 +427,11 @@ class Saver:
     def _examine(self, states: dict[str, Any]) -> None:
         rehearse(states)
         self._data = restoring.describe_data(self._things()) | self._data
-        if not self.has_saved and self.schedule.stepped_at == self.schedule.made_at:
+        if self._is_new():
             self._never_finite = {id(p) for p in self._watched_parameters() if not is_finite(p)}
+
+    def _is_new(self) -> bool:
+        return not self.has_saved and self.schedule.stepped_at == self.schedule.made_at
 
     def _watched_parameters(self) -> list[Tensor]:
         plain = (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from abreast.checkpoint import layout
@@ -30,14 +30,16 @@ def find(
     name: str | None,
     names: Collection[str],
     is_finite: Callable[[dict[str, Any]], bool],
+    damaged: Sequence[tuple[Manifest, str]] = (),
 ) -> Found | None:
     """Return the named checkpoint, or else the newest whole and finite one with these entries.
 
     Return None if there never was one. `is_finite` judges those whose manifest does not say.
+    `damaged` has those in whose slices the ranks have found a fault, and what it is.
     """
     for _ in range(_ATTEMPTS):
         try:
-            return _search(directory, name, names, is_finite)
+            return _search(directory, name, names, is_finite, damaged)
         except _Overtaken:
             continue
         except OSError as error:
@@ -50,6 +52,7 @@ def _search(
     name: str | None,
     names: Collection[str],
     is_finite: Callable[[dict[str, Any]], bool],
+    damaged: Sequence[tuple[Manifest, str]],
 ) -> Found | None:
     reasons: dict[Place, str] = {}
     lacking = []
@@ -57,6 +60,8 @@ def _search(
         before = directory.storage.identity(folder)
         try:
             manifest = read_manifest(folder)
+            if fault := next((how for known, how in damaged if known == manifest), None):
+                raise Damaged(fault)
             finite = True if name is not None else manifest.label.finite
             if missing := [key for key in names if key not in manifest.names]:
                 reasons[folder] = f"it has no entry for {missing}, only for {manifest.names}"

@@ -16,6 +16,8 @@ from abreast.checkpoint import stand_ins
 from abreast.checkpoint.stand_ins import Types
 from abreast.comm.codec import is_plain
 from abreast.errors import CheckpointError
+from abreast.model.replicate import is_distributed_tensor
+from abreast.shard.slices import local
 
 _MAPPINGS = (dict, OrderedDict, Counter)
 _LONGEST_INT = 2000  # Bits. Longer ones take a pickle instruction that the reader lacks.
@@ -123,6 +125,8 @@ class _Walk:
         return tensor
 
     def _rare_tensor(self, tensor: Tensor, path: str) -> Any:
+        if is_distributed_tensor(tensor):  # It is taken out of the state before that is staged.
+            return local(tensor)
         return None if is_lazy(tensor) else _read_back(tensor, path)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from abreast.checkpoint import layout
-from abreast.checkpoint.directory import Directory
+from abreast.checkpoint.directory import Directory, More
 from abreast.checkpoint.finite import are_finite
 from abreast.checkpoint.layout import Label
 from abreast.checkpoint.places import Place
@@ -25,6 +25,7 @@ class Job(NamedTuple):
     """Those among the entries that must be finite too, if the label is to say so."""
     label: Label
     keep: int | None
+    slices: More | None = None
 
 
 class Writer:
@@ -33,6 +34,7 @@ class Writer:
     def __init__(self, path: Place, failures: dict[Place, str]) -> None:
         self.directory, self._failures = Directory(path), failures
         self._thread: threading.Thread | None = None
+        self._written: Place | None = None
 
     def open(self) -> None:
         """Make the directory if it is missing. One that can only be read is good for restoring."""
@@ -55,10 +57,17 @@ class Writer:
     def write(self, job: Job) -> Place:
         """Return the checkpoint's folder once it is durable."""
         self.finish()
-        target = self._run(job)
+        self._run(job)
+        return self.result()
+
+    def result(self) -> Place:
+        """Return the folder of the last write once it is durable, or raise."""
         self.finish()
-        assert target is not None
-        return target
+        assert self._written is not None
+        return self._written
+
+    def is_busy(self) -> bool:
+        return (thread := self._thread) is not None and thread.is_alive()
 
     def start(self, job: Job) -> None:
         """Write in the background."""
@@ -80,19 +89,19 @@ class Writer:
         if (failure := self._failures.pop(self.directory.path, None)) is not None:
             raise CheckpointError(failure)
 
-    def _run(self, job: Job) -> Place | None:
+    def _run(self, job: Job) -> None:
         try:
             target = self.directory.plan(job.name, job.label.step)
             label = job.label._replace(finite=job.label.finite and are_finite(job.parameters))
-            self.directory.publish(target, job.entries, label)
+            self.directory.publish(target, job.entries, label, job.slices)
         except Exception as error:
             self._fail(job.label.step, error)
-            return None
+            return
+        self._written = target
         if job.name is None and job.keep is not None:
             names = job.entries.keys() - {layout.OWN}
             with suppress(OSError):  # The checkpoint stands, and the next one prunes.
                 self.directory.prune(label.run, names, job.keep, rescues=label.rescue)
-        return target
 
     def _fail(self, step: int | None, error: Exception) -> None:
         path, which = self.directory.path, "" if step is None else f" of step {step}"

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -24,7 +24,7 @@ from abreast.model.parameters import Parameters, parameters_of
 from abreast.model.replicate import is_distributed_tensor
 from abreast.optim.kinds import NAME, By, choose_grain, known_grain
 from abreast.optim.shard_map import ShardMap
-from abreast.optim.state import Parts, join
+from abreast.optim.state import Parts, Slice, join
 from abreast.optim.update import Update, situation
 from abreast.runtime.uncompiled import uncompiled
 
@@ -59,6 +59,28 @@ class Sharding:
             _Hooks(self, optimizer, by)
 
 
+def state_in_slices(optimizer: Any) -> dict[str, Any] | None:
+    """Return a sharded optimizer's `state_dict` with a `Slice` for each tensor that is divided."""
+    hooks = _hooks_alone_on(optimizer)
+    return None if hooks is None else hooks.state_in_slices(optimizer)
+
+
+def slices_to_load(optimizer: Any, saved: Mapping[str, Any]) -> dict[int, Slice] | None:
+    """Return what a sharded optimizer would keep here of each parameter's saved state."""
+    hooks = _hooks_alone_on(optimizer)
+    return None if hooks is None else hooks.slices_to_load(optimizer, saved)
+
+
+def _hooks_alone_on(optimizer: Any) -> _Hooks | None:
+    """Code of the user's that saves or loads the state must find it whole."""
+    if not isinstance(state := getattr(optimizer, "state", None), Parts):
+        return None
+    kind, hooks = type(optimizer), state.hooks
+    names = "state_dict", "load_state_dict"
+    is_plain = all(getattr(kind, name, None) is getattr(Optimizer, name) for name in names)
+    return hooks if is_plain and hooks.are_alone() else None
+
+
 class _Hooks:
     """The optimizer keeps them alive. They keep no reference to it, so it is freed as usual."""
 
@@ -76,14 +98,17 @@ class _Hooks:
         self._stand_in = object.__new__(type(optimizer))
         """Empty between steps, and always the same object, or a compiled step compiles anew."""
 
-        optimizer.state = Parts(dict, optimizer.state)
+        optimizer.state = Parts(optimizer.state, self)
         self._shard_map.adopt({p: p for p in parameters_of(optimizer)}, optimizer.state)
         optimizer.register_step_pre_hook(self._before_step)
         # The user's hooks must find all weights updated, also those that were there before.
         handle: Any = optimizer.register_step_post_hook(self._after_step)
         handle.hooks_dict_ref().move_to_end(handle.id, last=False)
-        optimizer.register_state_dict_post_hook(self._make_whole, prepend=True)
-        optimizer.register_load_state_dict_pre_hook(self._before_load)
+        self._in_slices = False
+        self._handles: list[Any] = [
+            optimizer.register_state_dict_post_hook(self._make_whole, prepend=True),
+            optimizer.register_load_state_dict_pre_hook(self._before_load),
+        ]
         optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True)
 
     # A step
@@ -176,31 +201,47 @@ class _Hooks:
 
     # Its state
 
+    def are_alone(self) -> bool:
+        return all(len(handle.hooks_dict_ref()) == 1 for handle in self._handles)
+
+    def state_in_slices(self, optimizer: Optimizer) -> dict[str, Any]:
+        self._in_slices = self._scope.size > 1
+        try:
+            return optimizer.state_dict()
+        finally:
+            self._in_slices = False
+
+    def slices_to_load(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[int, Slice]:
+        trial = ShardMap(self._scope, self._sharding.parameters, self._by)
+        trial.adopt(parameters := numbered(optimizer, saved), dict(saved["state"]))
+        shares = {n: share for n, p in parameters.items() if (share := trial.get(p))}
+        return {n: Slice.of(share, share.parameter.dtype) for n, share in shares.items()}
+
     def _make_whole(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         self._enter(_SAVE)
-        numbered = _numbered(optimizer, saved)
-        divided = {n: share for n, p in numbered.items() if (share := self._shard_map.get(p))}
+        parameters = numbered(optimizer, saved)
+        divided = {n: share for n, p in parameters.items() if (share := self._shard_map.get(p))}
         shares = list(divided.values())
-        is_wanted = self._scope.rank == 0 or not self._scope.saving
+        is_wanted = self._scope.rank == 0 or self._in_slices or not self._scope.saving
         states = {key: state for key, state in saved["state"].items() if key not in divided}
         call = self._call(_SAVE, *(share.fact for share in shares))
-        wholes = join(self._scope, call, shares, optimizer.state)
+        wholes = join(self._scope, call, shares, optimizer.state, in_slices=self._in_slices)
         for number, whole in zip(divided, wholes, strict=True):
             if whole and is_wanted:  # On the host, since the device may have no room for it.
                 states[number] = {key: _on_host(value) for key, value in whole.items()}
-        saved["state"] = {n: states[n] for n in numbered if n in states} | states
+        saved["state"] = {n: states[n] for n in parameters if n in states} | states
 
     def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """Leave only this rank's part in `saved`, before torch copies it to the device."""
         self._refuse_alone(_LOAD)
         self._loading = ShardMap(self._scope, self._sharding.parameters, self._by)
         saved["state"] = dict(saved["state"])
-        self._loading.adopt(_numbered(optimizer, saved), saved["state"])
+        self._loading.adopt(numbered(optimizer, saved), saved["state"])
 
     def _after_load(self, optimizer: Optimizer) -> None:
         self._shard_map, self._update = self._loading, None
         self._loads += 1
-        optimizer.state = Parts(dict, optimizer.state)
+        optimizer.state = Parts(optimizer.state, self)
 
     # Mistakes
 
@@ -221,7 +262,7 @@ class _Hooks:
             )
 
 
-def _numbered(optimizer: Optimizer, saved: dict[str, Any]) -> dict[int, Tensor]:
+def numbered(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[int, Tensor]:
     """Return the parameters under the numbers that a state dict has for them."""
     numbers = (number for group in saved["param_groups"] for number in group["params"])
     return dict(zip(numbers, parameters_of(optimizer), strict=False))  # torch refuses a misfit.

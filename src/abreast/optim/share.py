@@ -23,13 +23,13 @@ class Share:
     def __init__(self, parameter: Tensor, name: str, cuts: list[Shard], rank: int) -> None:
         self.parameter, self.cuts, self.is_cut = parameter, cuts, len(cuts) > 1
         self.own = next((cut for cut in cuts if cut.rank == rank), None)
-        self._shape, self._order = parameter.shape, memory_order(parameter)
+        self._shape, self.order = parameter.shape, memory_order(parameter)
         self._strides = parameter.stride()
-        self.has_gaps = self._order is None
+        self.has_gaps = self.order is None
         """Then it is not cut, and its rows are copies."""
         story = f"{parameter.dtype} {tuple(self._shape)} from rank {cuts[0].rank} on"
-        if self._order != tuple(range(parameter.dim())):
-            story += f", in the order {self._order}"
+        if self.order != tuple(range(parameter.dim())):
+            story += f", in the order {self.order}"
         self.fact = f"the update of {name}", f"{story} (cuts {zlib.crc32(repr(cuts).encode()):08x})"
         """What the ranks must agree on."""
         self.address: int | None = None
@@ -40,7 +40,7 @@ class Share:
     def fits(self) -> bool:
         """Say whether the parameter's elements still lie as they did when it was divided."""
         parameter = self.parameter
-        return parameter.shape == self._shape and memory_order(parameter) == self._order
+        return parameter.shape == self._shape and memory_order(parameter) == self.order
 
     def bind(self) -> None:
         """Make the views of the weights."""
@@ -75,10 +75,10 @@ class Share:
 
     def blank(self, dtype: torch.dtype) -> Tensor:
         """Return a new tensor that is laid out so that `split` gives views of it."""
-        order, device = self._order or tuple(range(len(self._shape))), self.parameter.device
+        order, device = self.order or tuple(range(len(self._shape))), self.parameter.device
         return torch.empty_permuted(self._shape, order, dtype=dtype, device=device)
 
     def _row(self, tensor: Tensor) -> Tensor:
-        if self._order is not None:
-            tensor = tensor.permute(self._order)
+        if self.order is not None:
+            tensor = tensor.permute(self.order)
         return tensor.contiguous().view(-1)

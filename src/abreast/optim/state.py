@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -19,10 +20,37 @@ from abreast.nested import flatten
 from abreast.optim.share import Share
 
 State = dict[Any, Any]
+Box = tuple[tuple[int, int], ...]
+"""A start and a stop for each dimension."""
+
+
+@dataclass(frozen=True)
+class Slice:
+    """What this rank holds of a tensor, for a checkpoint. If nothing, it has no `box`."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    order: tuple[int, ...] | None
+    """If given, `box` is in the row that the tensor makes with its dimensions in this order."""
+    box: Box | None = None
+    values: Tensor | None = None
+
+    @classmethod
+    def of(cls, share: Share, dtype: torch.dtype, values: Tensor | None = None) -> Slice:
+        shape, order = tuple(share.parameter.shape), share.order if share.is_cut else None
+        if share.own is None:
+            return cls(dtype, shape, order)
+        box = (share.own[1:],) if share.is_cut else tuple((0, length) for length in shape)
+        return cls(dtype, shape, order, box, values)
 
 
 class Parts(defaultdict[Any, State]):
     """`optimizer.state`, with this rank's parts. A copy would pass for the whole."""
+
+    def __init__(self, state: Mapping[Any, State], hooks: Any) -> None:
+        super().__init__(dict, state)
+        self.hooks = hooks
+        """Those that shard the optimizer."""
 
     def __reduce__(self) -> NoReturn:
         raise ConfigError(
@@ -53,9 +81,17 @@ def part_of(state: State, share: Share) -> State | None:
 
 
 def join(
-    scope: Scope, call: Call, shares: Sequence[Share], parts: Mapping[Any, State]
+    scope: Scope,
+    call: Call,
+    shares: Sequence[Share],
+    parts: Mapping[Any, State],
+    *,
+    in_slices: bool = False,
 ) -> Iterator[State]:
-    """Yield the whole state of each share's parameter. All ranks must run through it together."""
+    """Yield the whole state of each share's parameter. All ranks must run through it together.
+
+    With `in_slices`, a tensor with an entry for each weight stays divided, as a `Slice`.
+    """
     outlines = {
         number: _outline(parts.get(share.parameter, {}), share)
         for number, share in enumerate(shares)
@@ -71,7 +107,9 @@ def join(
                     f"{call.name} at {call_site()} cannot join the state {key!r}, which has no "
                     'entry for each weight. Shard this optimizer with by="parameter".'
                 )
-            if isinstance(value, _Blank):
+            if isinstance(value, _Blank) and in_slices:
+                whole[key] = Slice.of(share, value.dtype, parts.get(share.parameter, {}).get(key))
+            elif isinstance(value, _Blank):
                 whole[key] = tensor = share.blank(value.dtype)
                 if share.own is not None:
                     share.own_part(tensor).copy_(parts[share.parameter][key])

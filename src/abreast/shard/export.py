@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,7 @@ def export(scope: Scope, model: Any, directory: Any, trainable_only: bool) -> Pa
     try:
         if weights:
             wholes = (_whole_on_main(scope, tensor) for tensor in weights.values())
-            draft.add(lambda folder: write_weights(folder / SINGLE, weights, wholes))
+            draft.add(lambda folder: _write(folder / SINGLE, weights, wholes))
             for _ in wholes:  # On the other ranks, and on rank 0 after an error.
                 pass
         adapter = {name: _whole_on_main(scope, tensor) for name, tensor in adapter.items()}
@@ -111,6 +111,13 @@ class _Draft:
             target = self._path / file.relative_to(folder)
             target.parent.mkdir(exist_ok=True)
             file.replace(target)
+
+
+def _write(path: Path, outline: Mapping[str, Tensor], values: Iterator[Tensor]) -> None:
+    with open(path, "xb") as file:
+        write_weights(file, outline, values)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _whole_on_main(scope: Scope, tensor: Any) -> Tensor:

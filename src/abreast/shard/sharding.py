@@ -21,7 +21,7 @@ from abreast.shard import choice
 from abreast.shard.choice import NAME, Blocks, Weight
 from abreast.shard.filling import Filler, Init
 from abreast.shard.shards import Shards
-from abreast.shard.slices import divide_like
+from abreast.shard.slices import divide_state
 from abreast.shard.weight_files import WeightFiles
 from abreast.shard.wrapping import wrap
 
@@ -66,8 +66,9 @@ def shard_model(
     for optimizer, parameters, place, weight in entries:
         old, parameters[place] = parameters[place], weight.get()
         if old in optimizer.state:
-            state = optimizer.state.pop(old).items()
-            optimizer.state[weight.get()] = {k: _divided(k, v, weight.get()) for k, v in state}
+            optimizer.state[weight.get()] = optimizer.state.pop(old)
+    for optimizer in {optimizer for optimizer, *_ in entries}:
+        divide_state(optimizer)
     replicas.follow(model, sync_batch_norm=True, rules=None)
 
 
@@ -82,11 +83,6 @@ def _entries_of_optimizers(
         for place, parameter in enumerate(group["params"])
         if id(parameter) in weights
     ]
-
-
-def _divided(key: object, value: Any, parameter: Tensor) -> Any:
-    is_per_weight = isinstance(value, Tensor) and value.shape == parameter.shape and key != "step"
-    return divide_like(parameter, value) if is_per_weight else value
 
 
 def _describe(tensor: Tensor) -> str:

@@ -50,9 +50,11 @@ class Model(Protocol):
 
 
 class Shards:
-    """`weigh` tells the step of a gradient."""
+    """`weigh` tells the step of a parameter and its gradient."""
 
-    def __init__(self, scope: Scope, bitwise: bool, weigh: Callable[[], Weighting]) -> None:
+    def __init__(
+        self, scope: Scope, bitwise: bool, weigh: Callable[[Tensor, Tensor], Weighting]
+    ) -> None:
         self._scope, self.bitwise, self._weigh = scope, bitwise, weigh
         self.exchange = Exchange(scope.world, scope.device)
         self._ranks = scope.size
@@ -164,7 +166,7 @@ class Shards:
         if self._awaited_pass != backward_pass_id():
             self._awaited_pass = backward_pass_id()
             after_backward(self._flush)
-        self._weighting = self._weigh()
+        self._weighting = self._weigh(block.slots[number].parameter, gradient)
         if block not in self._pending and not block.is_root:
             # What is outside all blocks, such as an embedding and a head, waits for the end.
             for other in [other for other in self._pending if not other.is_root]:

@@ -6,6 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+
+from abreast.model.replicate import is_distributed_tensor
+
+# What torch's optimizers keep as one plain number, also beside a parameter that is a scalar.
+_NUMBERS = "step", "mu_product", "eta", "mu"
 
 
 def rows_of(rows: int, rank: int, ranks: int) -> slice:
@@ -69,3 +75,17 @@ def divide_like(distributed: Any, whole: Tensor) -> Tensor:
     own = whole.detach()[box]
     own = own.to(distributed.device, copy=True, memory_format=torch.contiguous_format)
     return like(distributed, own)
+
+
+def divide_state(optimizer: Optimizer) -> None:
+    """Make DTensors of the whole tensors that an optimizer has been given for sharded weights."""
+    parameter: Any
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        for key, value in state.items() if is_distributed_tensor(parameter) else ():
+            if not isinstance(value, Tensor) or is_distributed_tensor(value) or key in _NUMBERS:
+                continue
+            if value.shape == parameter.shape:
+                state[key] = divide_like(parameter, value)
+            elif value.ndim:  # Such as Adafactor's factors. Every rank keeps all of it.
+                value = value.to(parameter.device)
+                state[key] = type(parameter).from_local(value, parameter.device_mesh)

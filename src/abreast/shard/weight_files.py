@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -36,7 +37,7 @@ def plain_name(name: str, *others: str) -> str:
     return ".".join(part for part in name.split(".") if part not in (*_WRAPPERS, *others))
 
 
-def write_weights(path: Path, outline: Mapping[str, Tensor], values: Iterator[Tensor]) -> None:
+def write_weights(file: IO[bytes], outline: Mapping[str, Tensor], values: Iterator[Tensor]) -> None:
     """Write tensors like those of `outline` as they come. safetensors' writer needs all at once."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
@@ -46,12 +47,9 @@ def write_weights(path: Path, outline: Mapping[str, Tensor], values: Iterator[Te
         start = span[1]
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with open(path, "xb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for _ in outline:
-            file.write(raw(next(values)))
-        file.flush()
-        os.fsync(file.fileno())
+    file.write(len(text).to_bytes(8, "little") + text)
+    for _ in outline:
+        file.write(raw(next(values)))
 
 
 class WeightFiles:

@@ -219,7 +219,9 @@ class Stepper:
         if not (self.scope.alone or self.scope.taking_turns):
             self._step_of_pass().on_gradient(number, gradient)
 
-    def _on_sharded_gradient(self) -> Weighting:
+    def _on_sharded_gradient(self, parameter: Tensor, gradient: Tensor) -> Weighting:
+        if self.events.sharded_gradient:
+            self.events.sharded_gradient.emit(parameter, gradient)
         step = self._looped if self.scope.loop is not None else self._step_of_pass()
         assert step is not None
         return step.on_sharded_gradient()

@@ -23,6 +23,7 @@ from abreast.model.replicate import is_distributed_tensor
 from abreast.nested import flatten
 from abreast.pieces import Loop
 from abreast.runtime import randomness
+from abreast.shard.slices import divide_like
 
 _MOST_PARTS = 32
 
@@ -49,6 +50,7 @@ class Recorder:
         events.replicated.append(self._add)
         events.loop_began.append(lambda loop: self._wake())
         events.piece_began.append(self._piece_began)
+        events.sharded_gradient.append(lambda p, gradient: self._on_gradient(id(p), gradient))
         events.loop_done.append(self._loop_done)
         register_module_forward_pre_hook(self._before_forward)
 
@@ -187,4 +189,6 @@ def _content(value: Any) -> float:
 def _nudge(parameter: Tensor, share: float, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     coins = torch.randint(2, parameter.shape, generator=generator, dtype=torch.int8, device="cpu")
-    parameter.data.addcmul_(parameter.data, (2 * coins - 1).to(parameter), value=share)
+    signs = (2 * coins - 1).to(parameter.device, parameter.dtype)
+    signs = divide_like(parameter, signs) if is_distributed_tensor(parameter) else signs
+    parameter.data.addcmul_(parameter.data, signs, value=share)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from abreast.comm.codec import raw
 from abreast.model.replicate import is_distributed_tensor
+from abreast.shard.slices import divide_like
 
 # A prime, so that no layer's rows line up and cancel, as those of a softmax's gradient would.
 WIDTH = 1021
@@ -87,8 +88,7 @@ def thinning_for(gradients: Iterable[Tensor], room: int) -> int:
 
 def thin(gradient: Tensor, thinning: int, turn: int) -> Any:
     """Return a copy of every `thinning`-th element. Which ones changes with `turn`."""
-    if is_distributed_tensor(gradient):
-        return None
+    gradient = _whole(gradient)
     chosen = _chosen(gradient, thinning, turn)
     if gradient.is_sparse:
         whole = gradient.coalesce()
@@ -99,7 +99,7 @@ def thin(gradient: Tensor, thinning: int, turn: int) -> Any:
 def impose(parameter: Tensor, thinned: Any, thinning: int, turn: int) -> None:
     """Make what `thin` returned the parameter's whole gradient."""
     gradient = parameter.grad
-    if gradient is None or thinned is None or gradient.is_sparse != isinstance(thinned, tuple):
+    if gradient is None or gradient.is_sparse != isinstance(thinned, tuple):
         return
     if gradient.is_sparse:
         indices, values = thinned
@@ -107,15 +107,21 @@ def impose(parameter: Tensor, thinned: Any, thinning: int, turn: int) -> None:
             gradient.device
         )
         return
-    row = gradient.new_zeros(gradient.numel())
+    row = torch.zeros(gradient.numel(), dtype=gradient.dtype, device=gradient.device)
     chosen = row[_chosen(gradient, thinning, turn)]
     if chosen.shape == thinned.shape:
         chosen.copy_(thinned)
-        gradient.detach().copy_(row.view(gradient.shape))
+        whole, is_sharded = row.view(gradient.shape), is_distributed_tensor(gradient)
+        gradient.detach().copy_(divide_like(gradient, whole) if is_sharded else whole)
 
 
 def _chosen(gradient: Tensor, thinning: int, turn: int) -> slice:
     return slice(turn % thinning, None, thinning) if gradient.numel() > WIDTH else slice(None)
+
+
+def _whole(tensor: Any) -> Tensor:
+    whole: Tensor = tensor.full_tensor() if is_distributed_tensor(tensor) else tensor
+    return whole
 
 
 def _stored(gradient: Tensor) -> Tensor:
@@ -124,9 +130,7 @@ def _stored(gradient: Tensor) -> Tensor:
 
 def numbers_of(tensor: Any) -> Tensor:
     """Return any kind of tensor as one dense row of floats."""
-    tensor = tensor.detach()
-    if is_distributed_tensor(tensor):
-        tensor = tensor.full_tensor()
+    tensor = _whole(tensor.detach())
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
