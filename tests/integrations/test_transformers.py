@@ -61,3 +61,24 @@ def test_what_cannot_be_exact_is_refused_by_name(job, tmp_path):
     found |= job("transformers_jobs.refusals", tmp_path, True, n=2)[1]
 
     assert [name for name, text in expected.items() if text not in found.get(name, "")] == []
+
+
+def test_a_sharded_model_gives_what_one_process_gives(job, stock, tmp_path):
+    results = job("transformers_jobs.cases", tmp_path, False, True, n=3)
+
+    assert list(results[0]) == ["micro-batches", "spread", "peft"]
+    compare(results, stock)
+
+
+def test_sharded_or_not_a_run_has_the_same_bits_and_resumes_as_the_other(job, tmp_path):
+    whole, sharded, shard = tmp_path / "whole", tmp_path / "sharded", {"shard": True}
+    first = job("transformers_jobs.each_shuffled", [(whole,), (sharded, None, None, shard)], n=2)
+    runs = [
+        (tmp_path / "a", str(sharded / "checkpoint-6"), None, shard),
+        (tmp_path / "b", str(sharded / "checkpoint-6")),
+        (tmp_path / "c", str(whole / "checkpoint-6"), None, shard),
+    ]
+    resumed = job("transformers_jobs.each_shuffled", runs, n=3)
+
+    assert not (sharded / "checkpoint-6/optimizer.pt").exists()
+    assert first[0] + resumed[0] == [first[0][0]] * 5

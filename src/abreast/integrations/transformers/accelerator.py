@@ -74,6 +74,12 @@ class WorldAccelerator(Accelerator):
     def backward(self, loss: Tensor, **options: Any) -> None:
         self.run_backward(loss if self.scaler is None else self.scaler.scale(loss))
 
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        if norm_type != 2:
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        self.unscale_gradients()
+        return self.world.clip_grad_norm_(parameters, max_norm)
+
     def gather(self, tensor: Any) -> Any:
         return map_leaves(lambda x: x[None] if isinstance(x, Tensor) and not x.ndim else x, tensor)
 

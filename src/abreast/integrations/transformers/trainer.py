@@ -12,9 +12,10 @@ import torch
 import transformers
 from torch import Tensor
 
+from abreast.data.source import yes_or_no
 from abreast.errors import ConfigError, whole_number
 from abreast.integrations.starting import join_world, require_hooks
-from abreast.integrations.transformers import refusals
+from abreast.integrations.transformers import refusals, sharded
 from abreast.integrations.transformers.accelerator import WorldAccelerator, stand_alone
 from abreast.integrations.transformers.cutting import make_plan
 from abreast.integrations.transformers.loaders import (
@@ -30,7 +31,8 @@ from abreast.world import World
 
 _HOOKS = """create_accelerator_and_postprocess set_initial_training_values get_resumed_dataloader
 training_step evaluation_loop prediction_step _prepare_for_training _get_num_items_in_batch
-_track_num_input_tokens _save_checkpoint _save_rng_state"""
+_track_num_input_tokens _save _save_checkpoint _save_rng_state _save_optimizer_and_scheduler
+_load_optimizer_and_scheduler _move_model_to_device"""
 _STATE = "checkpoint-*/trainer_state.json"
 
 
@@ -46,11 +48,14 @@ class AbreastMixin:
             this, with its padding.
         bitwise: Give the same bits at any number of processes. A batch must then have a
             micro-batch for each of them.
+        shard: Keep 1/N of the weights, gradients and optimizer state on each rank, as
+            `world.shard_model` does. A model that you have given to that needs no flag.
     """
 
     args: Any
     accelerator: Any
     model: Any
+    optimizer: Any
     state: Any
     current_flos: float
     is_in_train: bool
@@ -63,6 +68,7 @@ class AbreastMixin:
         batch_size: int | None = None,
         max_tokens: int | None = None,
         bitwise: bool | None = None,
+        shard: bool = False,
         **options: Any,
     ) -> None:
         require_hooks("transformers", transformers.Trainer, _HOOKS)
@@ -72,6 +78,7 @@ class AbreastMixin:
                 whole_number(name, number, least=1)
         self._batch_size, self._max_tokens, self._bitwise = batch_size, max_tokens, bitwise
         self._batches: TrainingBatches | None = None
+        self._shard = yes_or_no("shard", shard)
         self._placed: Any = None
         super().__init__(*arguments, **options)
         require_hooks("transformers", self, "_loss_shifts_labels")
@@ -141,8 +148,14 @@ class AbreastMixin:
             self.world.replicate(self.accelerator.scaler)
         return self._stock._prepare_for_training(max_steps, self._batches, resume_from_checkpoint)
 
+    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+        if not (self._shard or sharded.is_sharded(model)):  # All of it may not fit there.
+            self._stock._move_model_to_device(model, self.world.device)
+
     def _place_model(self) -> None:
-        self._placed = self.world.replicate(self.model)
+        if not sharded.is_sharded(self.model):
+            (self.world.shard_model if self._shard else self.world.replicate)(self.model)
+        self._placed = self.model
 
     # Training
 
@@ -213,6 +226,23 @@ class AbreastMixin:
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         self._stock._save_checkpoint(*arguments, **options)
         self.world.barrier()
+
+    def _save(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
+        if sharded.is_sharded(self.model):
+            sharded.save_model(self, output_dir or self.args.output_dir)
+        else:
+            self._stock._save(output_dir, *arguments, **options)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if sharded.is_sharded(self.model):
+            sharded.save_optimizer(self, output_dir)
+        else:
+            self._stock._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and not sharded.load_optimizer(self, checkpoint):
+            self._stock._load_optimizer_and_scheduler(checkpoint)
+            sharded.divide_state(self.optimizer)
 
     def _save_rng_state(self, output_dir: str) -> None:
         if self.args.should_save:  # All ranks have the same.
