@@ -14,7 +14,7 @@ from itertools import takewhile
 NAMES = [
     *("collectives", "training", "sharding", "alone", "loader", "crowded", "startup", "memory"),
     *("growth", "hosts", "scaling", "gpu", "checks", "trace", "bitwise", "faults", "checkpoints"),
-    *("batch_norm", "phases", "exactness", "lengths", "shards", "shard_model"),
+    *("batch_norm", "phases", "exactness", "lengths", "shards", "trainers", "shard_model"),
 ]
 
 
