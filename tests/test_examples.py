@@ -1,6 +1,7 @@
 """Every example learns, and gives what one process gives."""
 
 import functools
+import os
 import re
 import runpy
 import sys
@@ -124,6 +125,33 @@ def test_distilgpt2_learns_and_generates_in_order_at_any_count():
     for rank in two:
         assert rank["completions"] == one["completions"]
         assert rank["after"] == pytest.approx(one["after"], abs=1e-4)
+
+
+def fine_tuned_gpt2(source, folder):
+    found = as_script("gpt2.py", "--model", source, "--steps", "3", "--folder", folder)
+    return found["before"], found["after"], found["rows"][:6]
+
+
+def test_a_sharded_gpt2_learns_and_its_export_loads_in_transformers(tmp_path):
+    """A small one with a word for each byte, unless ABREAST_TEST_MATRIX=1 asks for the hub's."""
+    import transformers
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    source = "openai-community/gpt2"
+    if not os.environ.get("ABREAST_TEST_MATRIX"):
+        source, words = str(tmp_path / "small"), [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
+        sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "bos_token_id": 256, "eos_token_id": 256}
+        torch.manual_seed(0)
+        small = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=257, **sizes))
+        small.save_pretrained(source)
+        vocabulary = {word: number for number, word in enumerate(words)}
+        transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(source)
+    (before, after, rows), _ = launch(fine_tuned_gpt2, source, str(tmp_path), n=2)
+
+    assert after < before - 0.005
+    for folder, loss in ((source, before), (tmp_path / "export", after)):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        assert model(rows, labels=rows).loss.item() == pytest.approx(loss, abs=1e-4)
 
 
 def beside_other_libraries(folder):

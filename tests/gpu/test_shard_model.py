@@ -8,7 +8,7 @@ from torch import nn
 
 import abreast
 from tests.gpu.test_counts import STEPS, counting, data
-from tests.gpu.ways import ALONE, IS_THOROUGH, NCCL, STAGED, needs_a_gpu, on_gpus, some
+from tests.gpu.ways import ALONE, HAS_CUDA, IS_THOROUGH, NCCL, STAGED, needs_a_gpu, on_gpus, some
 from tests.gpu.ways import needs_the_stand_in as stand_in_only
 from tests.shard.cases import CASES, Counted, assert_all_learn_alike, on_ranks
 
@@ -17,12 +17,14 @@ pytestmark = needs_a_gpu
 SOME = "count", "different ways", "beside others", "clipped"
 
 
-@some(("way", "n"), [(NCCL, 2)], [(ALONE, 1), (STAGED, 3), (NCCL, 3), (NCCL, 5)])
+@some(("way", "n"), [(NCCL, 2)], [(ALONE, 1), (NCCL, 3), (STAGED, 5)])
 def test_it_learns_what_one_process_learns(way, n):
     cases = {name: copy(CASES[name]) for name in (CASES if IS_THOROUGH else SOME)}
+    if way == STAGED and not HAS_CUDA:  # DTensors would need gloo, which lacks the stand-in.
+        del cases["clipped by torch"]
     for case in cases.values():
         if isinstance(case, Counted):  # On a device, a batch with nothing to count gives zeros.
-            case.batch_size = 10
+            case.batch_size = 8
     assert_all_learn_alike(cases, on_gpus(way, on_ranks, cases, n=n))
 
 

@@ -10,13 +10,14 @@ from harness import launch
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 
 SMALL = {"vocab_size": 31, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+LLAMA = SMALL | {"hidden_size": 8, "intermediate_size": 16}
+LLAMA |= {"num_hidden_layers": 2, "num_attention_heads": 2}
 CONFIGS = {
     "gpt2": transformers.GPT2Config(
         n_embd=8, n_layer=2, n_head=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **SMALL
     ),
-    "llama": transformers.LlamaConfig(
-        hidden_size=8, intermediate_size=10, num_hidden_layers=2, num_attention_heads=2, **SMALL
-    ),
+    "llama": transformers.LlamaConfig(**LLAMA),
+    "mixtral": transformers.MixtralConfig(num_key_value_heads=2, num_local_experts=3, **LLAMA),
 }
 RUNS = [("gpt2", False), ("llama", True)]
 TOKENS = torch.randint(3, 31, (7, 6), generator=torch.Generator().manual_seed(0))
@@ -67,11 +68,17 @@ def on_ranks(folder):
         if has_lora:
             world.export(model, folder / f"{name} adapter", trainable_only=True)
 
-    with torch.device("meta"):  # Its rotary frequencies are in no file.
-        model = Auto.from_config(CONFIGS["llama"], dtype=torch.float64)
-    world.shard_model(model, weights=folder / "llama")
+    # Its rotary frequencies are in no file, its experts lie apart there, and its LoRA is new.
+    with torch.device("meta"):
+        model = with_lora(Auto.from_config(CONFIGS["mixtral"]))
+    world.shard_model(model, weights=folder / "mixtral")
+    body = world.shard_model(transformers.AutoModel.from_pretrained(folder / "llama"))
     with torch.no_grad():
-        return results, model(TOKENS).logits
+        return results, (model(TOKENS).logits, hidden_states(body))
+
+
+def hidden_states(model):
+    return model(TOKENS, output_hidden_states=True).hidden_states
 
 
 def test_they_learn_and_generate_as_in_one_process_and_their_export_loads(tmp_path):
@@ -87,7 +94,9 @@ def test_they_learn_and_generate_as_in_one_process_and_their_export_loads(tmp_pa
         assert not any(report.values())
         return model
 
-    torch.testing.assert_close(results[0][1], load("llama")(TOKENS).logits, rtol=0, atol=1e-11)
+    mixtral = Auto.from_pretrained(tmp_path / "mixtral", dtype=torch.float32)
+    expected = mixtral(TOKENS).logits, hidden_states(load("llama"))
+    torch.testing.assert_close(results[0][1], expected, rtol=0, atol=1e-6)
     for name, has_lora in RUNS:
         model = with_lora(load(name)) if has_lora else load(name)
         optimizer, before = sgd(model), model(TOKENS).logits

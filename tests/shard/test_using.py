@@ -125,12 +125,13 @@ def make_mistakes(folder):
         "left .* without values": lambda: world.shard_model(on_meta(), init=id),
         "cannot read weights=": lambda: world.shard_model(on_meta(), weights=folder),
         "fused kernel": lambda: step(lambda weights: torch.optim.AdamW(weights, fused=True)),
-        "sums over whole tensors": lambda: step(torch.optim.Adafactor),
+        "Adafactor fails": lambda: step(torch.optim.Adafactor),
+        "sums over whole": lambda: step(lambda ws: torch.optim.Muon(w for w in ws if w.ndim == 2)),
         "outside its module": penalise,
         "max_norm of 0 or more": lambda: world.clip_grad_norm_(sharded.parameters(), -1),
         "a folder on a disk": lambda: world.export(sharded, "s3://bucket/model"),
-        "sharded model takes all ranks": lambda: world.on_main(world.export, sharded, folder),
-        "Call it on every rank": lambda: world.on_main(saver.save),
+        "only a slice of it": lambda: world.on_main(sharded.state_dict),
+        "on every rank, outside": lambda: world.on_main(saver.save),
     }
     for message, mistake in mistakes.items():
         with pytest.raises(ConfigError, match=message):

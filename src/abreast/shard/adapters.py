@@ -2,16 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-WRAPPERS = "base_layer", "original_module"
-"""What peft puts into the names of the base model's tensors."""
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 Tensors = dict[str, Tensor]
+
+
+def base_name(name: str) -> str:
+    """Return the name that a tensor had before peft wrapped or copied its module.
+
+    >>> base_name("h.0.q.base_layer.weight"), base_name("head.modules_to_save.default.bias")
+    ('h.0.q.weight', 'head.bias')
+    """
+    return _WRAPPERS.sub("", name)
+
+
+def new_loras(model: Any) -> dict[tuple[nn.Module, str], Callable[[], object]]:
+    """Say how to give a LoRA's matrices their first values, where those need no base weights."""
+    ways = {
+        adapter: way
+        for adapter, config in getattr(model, "peft_config", {}).items()
+        if (way := getattr(config, "init_lora_weights", None)) in (True, "gaussian")
+    }
+    return {
+        (matrices[adapter], name): partial(layer.reset_lora_parameters, adapter, way)
+        for layer in model.modules()
+        if hasattr(type(layer), "reset_lora_parameters")
+        for matrices in (layer.lora_A, layer.lora_B)
+        for adapter, way in ways.items()
+        if adapter in matrices
+        for name in ("weight", "bias")
+    }
 
 
 def split(model: Any, state: Tensors) -> tuple[nn.Module, Tensors, Tensors]:

@@ -51,7 +51,7 @@ def export(scope: Scope, model: Any, directory: Any, trainable_only: bool) -> Pa
             raise _refusal("has trainable_only=True, but all parameters are frozen.")
     # The widest first, so that each tensor is aligned in the file.
     named = sorted(_without_ties(base, weights).items(), key=lambda item: -item[1].itemsize)
-    weights = {plain_name(name, *adapters.WRAPPERS): tensor for name, tensor in named}
+    weights = {adapters.base_name(plain_name(name)): tensor for name, tensor in named}
     facts = tuple((k, describe_tensor(t.dtype, t.shape)) for k, t in (weights | adapter).items())
     group.barrier(call := Call(NAME, facts, _SAME_MODEL))
 
@@ -152,7 +152,7 @@ def _without_ties(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, 
     declared = getattr(model, "all_tied_weights_keys", None)
     patterns = map(re.escape, declared) if declared else getattr(model, "_tied_weights_keys", None)
     again = re.compile("|".join(patterns or ["(?!)"]))
-    tied = {name for name in weights if again.fullmatch(plain_name(name, *adapters.WRAPPERS))}
+    tied = {name for name in weights if again.fullmatch(adapters.base_name(plain_name(name)))}
     sources = {id(tensor) for name, tensor in weights.items() if name not in tied}
     return {name: t for name, t in weights.items() if name not in tied or id(t) not in sources}
 

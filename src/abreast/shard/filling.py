@@ -15,7 +15,8 @@ from abreast.errors import ConfigError, call_site
 from abreast.model.replicate import copy_from_main
 from abreast.order.seeds import derive
 from abreast.runtime.randomness import Snapshot, seed_all
-from abreast.runtime.torch_private import is_persistent, own_buffers, version
+from abreast.runtime.torch_private import own_buffers, version
+from abreast.shard import adapters, pretrained
 from abreast.shard.choice import NAME, Unit, Weight
 from abreast.shard.slices import rows_of
 from abreast.shard.weight_files import WeightFiles
@@ -43,6 +44,7 @@ class _Buffer(Weight):
 
 class Filler:
     """A tensor's values come from `files`, or else from rank 0, or if it has none, from `init`.
+    What transformers or peft would compute needs no `init`.
 
     What can be refused beforehand is refused as this is made, while the model is untouched.
     """
@@ -66,6 +68,8 @@ class Filler:
         everything = [weight for weights in self._tensors.values() for weight in weights]
         self._keys = {w: key for w in everything if files and (key := files.key_of(w.names))}
         self._blank = {w for w in everything if w.get().is_meta and w not in self._keys}
+        self._known = pretrained.computed_buffers(root.module) | adapters.new_loras(root.module)
+        self.may_draw = init is not None or any(type(w) is Weight for w in self._blank)
         self._refuse_the_unfit([weight for weight in everything if weight in self._blank])
 
     def __call__(self, unit: Unit) -> None:
@@ -108,7 +112,6 @@ class Filler:
 
     def _initialise(self, unit: Unit, blank: list[Weight]) -> None:
         """Every rank makes the whole unit, so the numbers do not depend on how many there are."""
-        assert self._init is not None
         device, owners = self._scope.device, {module for w in blank for module, _ in w.places}
         inner = [w for u in unit.walk() if u is not unit for w in u.weights if w in self._blank]
         versions = [version(weight.get()) for weight in inner]
@@ -116,9 +119,14 @@ class Filler:
             for weight in blank:
                 weight.get().fill_(_mark(weight.get()))
             for module in unit.modules:
-                if not owners.isdisjoint(module.modules()):
+                if self._init is not None and not owners.isdisjoint(module.modules()):
                     seed_all(derive(self.seed, self._numbers[module]), device)
                     self._init(module)
+            for weight in blank:
+                # Last, since an `init` for all linear layers would spoil a new LoRA's zeros.
+                if (place := weight.places[0]) in self._known:
+                    seed_all(derive(self.seed, self._numbers[place[0]]), device)
+                    self._known[place]()
         for weight, before in zip(inner, versions, strict=True):
             if version(weight.get()) != before:
                 raise _refusal(
@@ -148,9 +156,7 @@ class Filler:
                 "has `init`, but the model has its values already. Build it without:\n\n"
                 '    with torch.device("meta"):\n        model = Net()'
             )
-        # No file holds such buffers as rotary frequencies. transformers computes them so too.
-        if self._init is None and not any(is_persistent(*weight.places[0]) for weight in blank):
-            self._init = getattr(self._root.module, "_init_weights", None)
+        blank = [weight for weight in blank if weight.places[0] not in self._known]
         if blank and self._init is None:
             where = f"{files.path} lacks" if files else "the meta device has no values for"
             raise _refusal(

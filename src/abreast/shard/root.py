@@ -65,7 +65,7 @@ class Root:
                 module.register_forward_hook(leave, always_call=True)
             if hasattr(module, "generate"):
                 torch_private.unmark_fsdp(module)
-        self._model.register_state_dict_pre_hook(lambda *_: self._reshard())
+        self._model.register_state_dict_pre_hook(lambda *_: self._before_state_dict())
         self._model.register_load_state_dict_pre_hook(self._before_load)
 
     def release(self) -> None:
@@ -131,6 +131,16 @@ class Root:
                 f"the model at {call_site()} has got another dtype since it was sharded. Convert "
                 "it first:\n\n    model = world.shard_model(model.to(torch.bfloat16))"
             )
+
+    def _before_state_dict(self) -> None:
+        if self._scope.on_main:
+            raise ConfigError(
+                f"the state of a sharded model is taken at {call_site()}, inside world.on_main, "
+                "but rank 0 has only a slice of it. Call one of these on every rank, outside:\n\n"
+                "    world.export(model, directory)\n"
+                "    saver.save()"
+            )
+        self._reshard()
 
     def _before_load(
         self, model: nn.Module, state: dict[str, Any], prefix: str, *rest: Any

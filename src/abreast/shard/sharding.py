@@ -51,7 +51,8 @@ def shard_model(
         ("param_dtype", str(param_dtype)),
         ("weights and init", str((path is not None, init is not None))),
     )
-    seed = int(torch.randint(2**62, (), device="cpu")) if init else 0
+    draws = not problem and filler.may_draw
+    seed = int(torch.randint(2**62, (), device="cpu")) if draws else 0
     answers = group.agree(Call(NAME, facts, _SAME_MODEL), (seed, problem))
     if problems := answers.select(lambda answer: answer[1]).by_rank():
         where = "" if len(problems) == scope.size else f"on {name_ranks(problems)}, "

@@ -86,6 +86,6 @@ def divide_state(optimizer: Optimizer) -> None:
                 continue
             if value.shape == parameter.shape:
                 state[key] = divide_like(parameter, value)
-            elif value.ndim:  # Such as Adafactor's factors. Every rank keeps all of it.
+            elif value.ndim:  # Such as a number for each row. Every rank keeps all of it.
                 value = value.to(parameter.device)
                 state[key] = type(parameter).from_local(value, parameter.device_mesh)

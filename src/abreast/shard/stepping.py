@@ -31,6 +31,8 @@ def refuse_the_unfit(scope: Scope, shards: Shards, optimizer: optim.Optimizer) -
             raise refuse("is inside world.on_main or world.map, and would move one rank's slices.")
         if isinstance(optimizer, optim.LBFGS):
             raise refuse("cannot move a sharded model: LBFGS needs all weights as one vector.")
+        if isinstance(optimizer, optim.Adafactor):
+            raise refuse("cannot move a sharded model: torch's Adafactor fails on divided rows.")
         if not shards.bitwise:
             continue
         if known_grain(optimizer) == "parameter":

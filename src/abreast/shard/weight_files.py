@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from abreast.comm.codec import raw
 from abreast.errors import ConfigError, call_site
+from abreast.shard import adapters, pretrained
 from abreast.shard.choice import NAME
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -32,9 +33,9 @@ DTYPES = {
 }
 
 
-def plain_name(name: str, *others: str) -> str:
+def plain_name(name: str) -> str:
     """Return a tensor's name as it would be without the wrappers of its modules."""
-    return ".".join(part for part in name.split(".") if part not in (*_WRAPPERS, *others))
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def write_weights(file: IO[bytes], outline: Mapping[str, Tensor], values: Iterator[Tensor]) -> None:
@@ -73,12 +74,15 @@ class WeightFiles:
                 "    with world.main_first():\n"
                 "        folder = huggingface_hub.snapshot_download(name)"
             ) from None
-        names = [plain_name(name, "base_layer") for name in model.state_dict()]
+        conversions = pretrained.conversions(model, self.shapes)
+        self._recipes = {key: recipe for key, (_, recipe) in conversions.items()}
+        self.shapes |= {key: shape for key, (shape, _) in conversions.items()}
+        names = [adapters.base_name(plain_name(name)) for name in model.state_dict()]
         paths = {".".join(n.split(".")[:k]) for n in names for k in range(min(n.count("."), 4) + 1)}
         ways = [(path, "") for path in sorted(paths)]
         ways.append(("", str(getattr(model, "base_model_prefix", ""))))
         self._outer, self._added = max(
-            ways, key=lambda way: sum(_renamed(name, *way) in self._files for name in names)
+            ways, key=lambda way: sum(_renamed(name, *way) in self.shapes for name in names)
         )
 
     def key_of(self, names: Sequence[str]) -> str | None:
@@ -87,13 +91,19 @@ class WeightFiles:
         for length in range(len(outer), -1, -1):
             for name in names:
                 key = _renamed(
-                    plain_name(name, "base_layer"), ".".join(outer[:length]), self._added
+                    adapters.base_name(plain_name(name)), ".".join(outer[:length]), self._added
                 )
-                if key in self._files:
+                if key in self.shapes:
                     return key
         return None
 
     def read(self, key: str, rows: slice | None) -> Tensor:
+        if isinstance(source := self._recipes.get(key, key), str):
+            return self._read(source, rows)
+        whole = source(self._read)
+        return whole if rows is None else whole[rows]
+
+    def _read(self, key: str, rows: slice | None = None) -> Tensor:
         # Opened each time, or the pages that were read would count as this process's memory.
         with safe_open(self._files[key], "pt") as opened:
             tensor: Tensor = opened.get_tensor(key) if rows is None else opened.get_slice(key)[rows]

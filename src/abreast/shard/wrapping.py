@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import operator
 import os
 import socket
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -49,7 +50,11 @@ def wrap(
         attributes = [vars(weight.get()).copy() for weight in own]
         ignored = set(unit.module.parameters()) - {weight.get() for weight in own}
         unit.module.register_forward_hook(torch.compiler.disable(_without_views))
+        kind = type(unit.module)
         fully_shard(unit.module, mesh=mesh, mp_policy=policy, ignored_params=ignored)
+        # It is of a subclass now, and transformers looks things up by the name of a model's class.
+        for name in ("__module__", "__name__", "__qualname__"):
+            setattr(type(unit.module), name, getattr(kind, name))
         for weight, theirs in zip(own, attributes, strict=True):
             vars(weight.get()).update(theirs)
         shards.modules.add(unit.module)
@@ -154,10 +159,26 @@ def _used_directly(scope: Scope, gradient: Tensor) -> None:
 def _without_views(module: nn.Module, arguments: Any, output: Any) -> Any:
     """FSDP gathers for the backward pass from a hook on the output, and a view loses its hooks
     if it is changed in place."""
-    if type(output) is tuple:
-        return tuple([_without_views(module, arguments, part) for part in output])
+    if type(output) in (tuple, list):
+        parts = [_without_views(module, arguments, part) for part in output]
+        return output if all(map(operator.is_, parts, output)) else type(output)(parts)
+    for key, part in list(output.items()) if isinstance(output, dict) else ():
+        if (alias := _without_views(module, arguments, part)) is not part:
+            output[key] = alias
     is_view = isinstance(output, Tensor) and output.requires_grad and torch_private.is_view(output)
-    return output.clone() if is_view else output
+    return cast("Any", _Alias).apply(output) if is_view else output
+
+
+class _Alias(torch.autograd.Function):
+    """The same memory, which autograd does not know as a view."""
+
+    @staticmethod
+    def forward(context: Any, view: Tensor) -> Tensor:
+        return view.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
 
 
 @cache
