@@ -15,6 +15,7 @@ NAMES = [
     *("collectives", "training", "sharding", "alone", "loader", "crowded", "startup", "memory"),
     *("growth", "hosts", "scaling", "gpu", "checks", "trace", "bitwise", "faults", "checkpoints"),
     *("batch_norm", "phases", "exactness", "lengths", "shards", "trainers", "shard_model"),
+    "rescue",
 ]
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from abreast import randomness
+from abreast.runtime import randomness
 from abreast.runtime.randomness import CPU, Snapshot, export_state, import_state, seed_all
 
 

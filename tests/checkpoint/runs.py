@@ -116,9 +116,10 @@ def fit(state, at_step=None):
 
 
 def stopped(*arguments, **options):
-    """Launch a run that must end with the exit code of preemption."""
-    with pytest.raises(abreast.RankFailed, match="asked to stop, and saved a checkpoint first"):
+    """Launch a run that must end with the exit code of preemption, and return the message."""
+    with pytest.raises(abreast.RankFailed, match="the run was asked to stop") as raised:
         launch(*arguments, **options)
+    return str(raised.value)
 
 
 def bits(value):

@@ -72,7 +72,7 @@ def test_a_signal_at_a_peek_before_restore_saves_nothing(tmp_path, capfd):
 
     launch(run, tmp_path, 5, n=1)
     before = contents(tmp_path)
-    stopped(start, n=2)
+    assert "saved" not in stopped(start, n=2)
     assert contents(tmp_path) == before
     assert "there is nothing new to save" in capfd.readouterr().err
 

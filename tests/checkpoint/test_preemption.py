@@ -27,7 +27,7 @@ def test_a_signal_to_any_one_rank_saves_and_stops_all(tmp_path, capfd, transport
         if (loader.step, world.rank) == (4, rank):
             signal_self(number)
 
-    stopped(train, tmp_path, at_step, n=3, transport=transport)
+    assert "saved a checkpoint first" in stopped(train, tmp_path, at_step, n=3, transport=transport)
     assert visible(tmp_path) == ["save-000001-step-5"]  # The news rides in the next step's report.
     assert capfd.readouterr().err.count(f"stopping for {number.name}: step 5 is saved in") == 1
 

@@ -25,7 +25,7 @@ from abreast.checkpoint.directory import Directory
 from abreast.checkpoint.places import Url, locate
 from harness import failure, launch, run, script
 from tests.checkpoint import s3
-from tests.checkpoint.runs import heard
+from tests.checkpoint.runs import build, heard, plain_weights, step_on
 
 KILLS = int(os.environ.get("CHECKPOINT_KILLS", "3"))
 
@@ -150,6 +150,21 @@ def test_a_server_that_goes_away_raises_on_every_rank_and_costs_nothing_older(se
         return messages, world.on_main(lambda: [*map(server.files().ls, ("runs/b", ""))])
 
     assert launch(work, n=2) == [([], [["runs/b/save-000002"], ["full", "runs"]])] * 2
+
+
+def test_a_survivor_rescues_the_step_into_the_bucket_that_rank_0_had_claimed(server):
+    def train(fails):
+        world, state = build()
+        world.checkpointer("s3://runs/rescued", state, storage_options=server.options).restore()
+        began = state["train"].step
+        for batch in state["train"]:
+            if fails and (state["train"].step, world.rank) == (4, 0):
+                os.kill(os.getpid(), signal.SIGKILL)
+            step_on(state, batch)
+        return began, state["model"].weight.detach()
+
+    assert "rank 1 rescued step 4 in s3://runs/rescued/" in str(failure(train, True, n=2))
+    torch.testing.assert_close(launch(train, False, n=1), [(4, plain_weights(6))])
 
 
 ENDS_DURING_AN_UPLOAD = """

@@ -28,9 +28,9 @@ def test_an_elastic_job_gains_a_host_loses_it_and_ends_on_the_same_bits(network,
     command = documented("--max-restarts").replace("torchrun", f"torchrun {hurry}")
     first, second = network.hosts
     Path("slow").touch()
-    with start(first, command, PER_HOST="1", SAVE_EVERY="2") as job:
+    with start(first, command, PER_HOST="1") as job:
         job.wait_for("under way")
-        with start(second, command, PER_HOST="2", SAVE_EVERY="2"):
+        with start(second, command, PER_HOST="2"):
             job.wait_for("under way", times=2)
             second.power_off()
         job.wait_for("began at step", times=3)
@@ -41,6 +41,8 @@ def test_an_elastic_job_gains_a_host_loses_it_and_ends_on_the_same_bits(network,
     steps, hosts = zip(*beginnings(text), strict=True)
     assert hosts == (["host0"], ["host0", "host1", "host1"], ["host0"])
     assert 0 == steps[0] < steps[1] < steps[2] and steps[2] % STEPS_PER_EPOCH
+    before_the_loss = text.rpartition("began at step")[0]
+    assert int(re.findall(r"did step (\d+)", before_the_loss)[-1]) - steps[2] <= 1, text
     assert final_hash(text) == expected
 
 

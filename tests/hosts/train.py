@@ -39,6 +39,7 @@ for _ in range(train.epoch, 2):
             saver.wait()
             world.print("under way", flush=True)
         if train.step >= start + 3 and os.path.exists("slow"):
+            world.print(f"did step {train.step}", flush=True)
             time.sleep(1)
 
 weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())

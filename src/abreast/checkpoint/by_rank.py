@@ -41,13 +41,17 @@ def collect(
         for key in own.keys() & main.keys()
         if own[key][0] != main[key][0] and own[key][1] == main[key][1]
     }
-    staged = Stage().prepare(differing, copy=False)
-    sent = {key: (state, staged.types.get(key)) for key, state in staged.entries.items()}
+    sent = as_saved(differing)
     return {
         rank: theirs
         for rank, theirs in enumerate(objects.gather(scope.world, call, sent, 0))
         if theirs
     }
+
+
+def as_saved(states: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    staged = Stage().prepare(states, copy=False)
+    return {key: (state, staged.types.get(key)) for key, state in staged.entries.items()}
 
 
 def choose(scope: Scope, saved: dict[str, Any], differing: Differing, ranks: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
 from collections.abc import Mapping
 from datetime import timedelta
@@ -11,7 +12,7 @@ from typing import Any
 
 from abreast.checkpoint.coordinator import Coordinator
 from abreast.checkpoint.directory import check_name
-from abreast.checkpoint.places import for_the_user, locate
+from abreast.checkpoint.places import Place, for_the_user, locate
 from abreast.checkpoint.saver import Saver
 from abreast.checkpoint.storage import is_unnamed
 from abreast.comm.fingerprint import Call
@@ -68,9 +69,17 @@ class Checkpointer:
         """Write a checkpoint, and return its folder once it is durable: a `Path`, or a URL.
 
         One with a `name` is exempt from `keep`, and replaces this run's last of that name.
+
+        In an `except` or `finally` block, after an error that has cut a step short or parted the
+        ranks, it writes a rescue checkpoint of the last whole step. A rank that has no part in that
+        returns the directory. One that can write none says why, and raises that error again.
         """
         if name is not None and is_unnamed(check_name("a checkpoint", name)):
             raise ConfigError(f"{name!r} is the kind of name that unnamed checkpoints get.")
+        if (rescued := self._rescue(name)) is not None:
+            if isinstance(rescued, BaseException):
+                raise rescued
+            return for_the_user(rescued)
         call = self._enter("saver.save()" if name is None else f"saver.save({name!r})")
         return for_the_user(self._saver.save(call, name))
 
@@ -99,9 +108,17 @@ class Checkpointer:
     def close(self) -> None:
         """Wait for the last save, make no more, and leave the directory to other jobs."""
         if not self._is_closed:
-            self.wait()
+            if self._rescue(None) is None:
+                self.wait()
             self._is_closed = True
             self._coordinator.dismiss(self._saver)
+
+    def _rescue(self, name: str | None) -> Place | BaseException | None:
+        """Return None if an ordinary call will do, and the error at hand if a rescue fails."""
+        rescue, error = self._coordinator.rescue, sys.exc_info()[1]
+        if error is None or rescue is None or self._is_closed or not rescue.stands_in(error, name):
+            return None
+        return rescue.save(self._saver, error, name) or error
 
     def _check_every(self, every: Any) -> int | timedelta | None:
         if every is None:

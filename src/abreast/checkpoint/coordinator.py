@@ -13,22 +13,26 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from torch.optim import Optimizer
 
 from abreast import settings
 from abreast.checkpoint import duties
+from abreast.checkpoint.batch_requests import BatchRequests
 from abreast.checkpoint.gradients import Unapplied
 from abreast.checkpoint.omissions import name_omissions
 from abreast.checkpoint.places import Place
+from abreast.checkpoint.points import Note, Points
 from abreast.checkpoint.preemption import Preemption
+from abreast.checkpoint.rescue import Rescue
 from abreast.checkpoint.saver import Saver, Shared
 from abreast.checkpoint.schedule import Chance
 from abreast.checkpoint.slice_writer import SliceWriters
 from abreast.checkpoint.writer import Writer
 from abreast.comm import objects
 from abreast.comm.fingerprint import Call
+from abreast.comm.gathered import Gathered
 from abreast.data.loader import Loader
 from abreast.errors import CheckpointError
 from abreast.launch import link
@@ -53,7 +57,7 @@ class News(NamedTuple):
 class Coordinator:
     """It does nothing until there is a checkpointer.
 
-    Training drives it through `before_batch`, `loader_ran_out` and `before_optimizer_step`.
+    Training drives it through the methods of a stepper's `Follower`.
     """
 
     def __init__(self, stepper: Stepper, seed: int) -> None:
@@ -65,9 +69,11 @@ class Coordinator:
         """Those that save by themselves, under numbers that are the same on all ranks."""
         self._numbers = count()
         self._preemption: Preemption | None = None
+        self.rescue: Rescue | None = None
         self._pid = os.getpid()
         self._loaders: WeakSet[Loader] = WeakSet()
-        self._has_seen_a_batch = False
+        self._requests: WeakKeyDictionary[Loader, BatchRequests] = WeakKeyDictionary()
+        self._has_seen_a_batch = self._is_between_steps = False
         self._examined: WeakSet[Optimizer] = WeakSet()
 
     @cached_property
@@ -81,7 +87,24 @@ class Coordinator:
             self._slice_writers,
         )
 
+    @cached_property
+    def points(self) -> Points:
+        return Points(self.scope, self.shared.unapplied, self._stepper.replicated)
+
     # What training calls.
+
+    def note(self) -> Note | None:
+        return self.points.note()
+
+    def hear(self, notes: Gathered[Note]) -> None:
+        self.points.hear(notes)
+
+    def after_batch(self, loader: Loader) -> None:
+        """The script has asked `loader` for another batch, of which there may be none."""
+        requests = self._requests.get(loader)
+        self._is_between_steps = requests is not None and requests.begins_a_turn()
+        if not self._is_beside_others(loader):
+            self._take_point(loader)
 
     def news(self) -> News | None:
         """Return what the other ranks must hear before the next batch. It changes nothing."""
@@ -98,6 +121,8 @@ class Coordinator:
         if not self._savers or self.scope.alone:
             return
         self._loaders.add(loader)
+        if loader not in self._requests:
+            self._requests[loader] = BatchRequests()
         self._has_seen_a_batch = True
         for saver in self._savers.values():
             saver.follow_state(_NEXT_BATCH)
@@ -105,6 +130,8 @@ class Coordinator:
             saver.rewind(loader, ran_out=False)
             if loader.tracker.has_trained:
                 saver.schedule.count_batch()
+        if self._is_beside_others(loader):
+            self._take_point(loader)
         # The last step's reports have said whether any rank has news, so mostly there is no round.
         heard = [] if is_quiet else self.scope.world.agree(_NEXT_BATCH, self.news()).values
 
@@ -121,6 +148,7 @@ class Coordinator:
         if self._preemption is None or self.scope.alone:
             return
         self.shared.unapplied.count_step(optimizer)
+        self.points.before_optimizer_step()
         for saver in self._savers.values():
             saver.commit()
             state, schedule = saver.state, saver.schedule
@@ -134,6 +162,7 @@ class Coordinator:
                 schedule.count_stray_step(has_seen_a_batch=self._has_seen_a_batch)
         if optimizer not in self._examined:
             self._examine(optimizer)
+        self._wait_for_rescue()
 
     # What a checkpointer calls.
 
@@ -155,7 +184,8 @@ class Coordinator:
         """Let `saver`, which was made from `mapping`, save by itself."""
         if self._preemption is None:
             grace = settings.seconds("ABREAST_GRACE", settings.variable("ABREAST_GRACE") or _GRACE)
-            self._preemption = Preemption(self.scope.heartbeat, self.scope.rank, grace, self._join)
+            self.rescue = Rescue(self.scope, self.points, self._leave)
+            self._preemption = Preemption(self.scope.heartbeat, self.scope.rank, grace, self.rescue)
             self._stepper.follow_with(self)
         self._preemption.listen()
         for earlier in self._savers.values():
@@ -168,9 +198,13 @@ class Coordinator:
                 saver.has_sibling = earlier.has_sibling = True
         self._savers[next(self._numbers)] = saver
         self._examined.clear()
+        self.points.start_over()
+        saver.released.append(self.points.forget)
 
     def restored(self, saver: Saver, call: Call) -> None:
         """What `saver` has loaded is no progress for the others that hold it too."""
+        if not self.scope.alone:
+            self.points.start_over()
         if self.scope.alone or list(self._savers.values()) in ([], [saver]):
             return
         things = self._hold_things(call)
@@ -186,10 +220,29 @@ class Coordinator:
         ):
             saver.writer.directory.close()  # Any later save claims it again.
         saver.release()
+        if not self.scope.alone:
+            self.points.start_over()
         if self._preemption is not None and not self._savers:
             self._preemption.stop_listening()
 
     # Its own affairs.
+
+    def _is_beside_others(self, loader: Loader) -> bool:
+        """As in a `zip`. Their place after the last batch of `loader` is not known before then."""
+        others = (x for saver in self._savers.values() for x in saver.state.loaders())
+        return any(x is not loader and x.tracker.is_iterating for x in others)
+
+    def _take_point(self, loader: Loader) -> None:
+        if not (self._is_between_steps and loader.tracker.pass_has_trained):
+            return
+        chances = duties.chances(list(self._savers.values()), loader)
+        if any(saver.state.name_of(loader) for saver in chances):
+            self.points.take({n: s for n, s in self._savers.items() if s in chances}, loader)
+
+    def _wait_for_rescue(self) -> None:
+        if self.rescue is not None:
+            with self.rescue.lock:
+                pass
 
     def _act(self, loader: Loader, heard: Sequence[News]) -> None:
         due = [n for n, saver in self._savers.items() if saver.schedule.is_due_by_steps(loader)]
@@ -248,6 +301,7 @@ class Coordinator:
             if self.scope.rank == 0:
                 saved = [saver for saver in moved if saver in needed or saver not in unsaved]
                 reports = [f"{saver.last_saved} is saved in {saver.directory}" for saver in saved]
+                link.tell("saved", (bool(saved), ""))
                 for report in reports or ["there is nothing new to save"]:
                     say(f"stopping for {cause.name}: {report}.")
             self._preemption.answer()
@@ -284,6 +338,7 @@ class Coordinator:
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
+        self._wait_for_rescue()
         self._stepper.events.saving_began.emit()
         self.scope.saving = True
         try:
@@ -293,15 +348,11 @@ class Coordinator:
             self.scope.saving = False
             self._stepper.events.saving_ended.emit()
 
-    def _join(self) -> None:
-        self._slice_writers.join()
-        for writer in list(self._writers.values()):
-            writer.join()
-
     def _leave(self) -> None:
         if os.getpid() == self._pid:
-            self._join()
+            self._slice_writers.join()
             for writer in list(self._writers.values()):
+                writer.join()
                 writer.directory.close()
 
     def _at_exit(self) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from abreast.checkpoint.lock import in_use, process_space, this_process
+from abreast.checkpoint.lock import UNKNOWN, in_use, process_space, this_process
 from abreast.checkpoint.places import Url
 from abreast.runtime.log import say
 
@@ -77,7 +77,7 @@ class Lease:
         """Return once the claim's job has let go or died. Raise if it lives."""
         start, first, left, has_spoken = time.monotonic(), None, None, False
         while (said := _read(claim)) is not None:
-            holder, waited = said.get("holder", "unknown"), time.monotonic() - start
+            holder, waited = said.get("holder", UNKNOWN), time.monotonic() - start
             lives = _lives_here(said)
             if holder == heir_to or lives is False:
                 return

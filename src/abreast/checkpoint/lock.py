@@ -24,6 +24,7 @@ _SECONDS_FOR_THE_LAST_HOLDER = 2.0
 _SECONDS_BETWEEN_RENEWALS = 5.0
 _SECONDS_OF_A_LEASE = 60.0
 _PAUSE = 0.05
+UNKNOWN = "unknown"
 
 
 class Lock:
@@ -42,6 +43,10 @@ class Lock:
     def is_held(self) -> bool:
         """False also if the lock has been taken over since, or deleted with its directory."""
         return self._descriptor is not None and _is_at(self._descriptor, self._path)
+
+    def holder(self) -> str | None:
+        """Return the process that has it or had it last, or None if there never was one."""
+        return self._look()[0] if self._path.exists() else None
 
     def acquire(self, heir_to: str | None = None) -> None:
         self.release()
@@ -101,8 +106,8 @@ class Lock:
         # Opened anew, since NFS answers for an open file from its cache.
         with suppress(FileNotFoundError), open(self._path, errors="replace") as file:
             holder, kernel = file.readline(200).strip(), file.readline(200).strip()
-            return holder or "unknown", kernel, os.fstat(file.fileno()).st_mtime_ns
-        return "unknown", "", 0
+            return holder or UNKNOWN, kernel, os.fstat(file.fileno()).st_mtime_ns
+        return UNKNOWN, "", 0
 
     def _try(self, descriptor: int) -> bool:
         try:
@@ -133,10 +138,12 @@ def process_space() -> str:
 
 
 def in_use(directory: object, holder: str) -> CheckpointError:
-    return CheckpointError(
+    error = CheckpointError(
         f"{directory} is in use by another job ({holder}). Two jobs cannot save in one place: end "
         "that one, or give this one a directory of its own."
     )
+    vars(error)["holder"] = holder
+    return error
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

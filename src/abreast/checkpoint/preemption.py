@@ -1,4 +1,4 @@
-"""Hear a request to stop, and end the run anyway if no chance to save comes in time."""
+"""Hear a request to stop, and leave it to a rescue if no chance to save comes in time."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import atexit
 import ctypes
 import os
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
+from abreast.checkpoint.rescue import Rescue
 from abreast.comm.watchdog.heartbeat import Heartbeat
 from abreast.errors import warn
+from abreast.launch import link
 from abreast.runtime.log import say
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1) if hasattr(signal, "SIGUSR1") else ()
@@ -25,13 +28,9 @@ _TICKS_AFTER_A_VERDICT = 8
 
 
 class Preemption:
-    """`before_ending` is called from another thread, if the run is about to end unsaved."""
-
-    def __init__(
-        self, heartbeat: Heartbeat, rank: int, grace: float, before_ending: Callable[[], None]
-    ) -> None:
+    def __init__(self, heartbeat: Heartbeat, rank: int, grace: float, rescue: Rescue) -> None:
         self._heartbeat, self._rank, self._grace = heartbeat, rank, grace
-        self._before_ending = before_ending
+        self._rescue = rescue
         self.received: int | None = None
         self._is_busy = self._is_answered = False
         self._earlier: dict[int, Any] = {}
@@ -138,17 +137,28 @@ class Preemption:
         while not self._is_answered:
             is_late = time.monotonic() >= deadline
             ticks_left -= self._heartbeat.verdict is not None
+            if ticks_left == _TICKS_AFTER_A_VERDICT - 1:
+                self._rescue.announce()
             is_hopeless = is_late or ticks_left < 0
             # In this order: the answer comes while it is still busy.
             if is_hopeless and not self._is_busy and not self._is_answered:
-                self._before_ending()
-                if is_late:
+                if self._rescue.before_signal_ends_it(is_late):
+                    if is_late:
+                        _exit_as_saved()
+                elif is_late:
                     say(
                         f"rank {self._rank} got {signal.Signals(number).name}, and no batch came "
-                        f"within {self._grace:g} s (ABREAST_GRACE), so the run ends unsaved."
+                        f"within {self._grace:g} s (ABREAST_GRACE), so it ends unsaved."
                     )
                 _die_of(number)
             time.sleep(_TICK)
+
+
+def _exit_as_saved() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    os._exit(link.PREEMPTED)
 
 
 def _die_of(number: int) -> None:

@@ -45,6 +45,7 @@ from abreast.comm.scope import Scope
 from abreast.comm.turns import run_on_main
 from abreast.data.loader import Loader
 from abreast.errors import CheckpointError, ConfigError, call_site, warn
+from abreast.events import Event
 from abreast.optim.optimizer import state_in_slices
 from abreast.runtime import randomness
 from abreast.runtime.log import say
@@ -97,7 +98,8 @@ class Saver:
         self.has_saved_by_itself = False
         self.last_saved = "the run"
         """Names the newest unnamed checkpoint, for a message."""
-        self._run = secrets.token_hex(8)
+        self.run = secrets.token_hex(8)
+        self.released: Event[[]] = Event()
         self._stage, self._slicer = Stage(), Slicer(self._scope, shared.slice_writers, self.state)
         self._held: _Held | None = None
         self._held_job: Job | None = None
@@ -134,6 +136,7 @@ class Saver:
         self._stage.release()
         self._slicer.release()
         self._held_job = self.writer = None
+        self.released.emit()
 
     def follow_state(self, call: Call) -> None:
         """Take up what the script has put into its `state` since the last time."""
@@ -263,19 +266,16 @@ class Saver:
                     scope, call, random or randomness.export_state(scope.device)
                 ),
                 "by_rank": by_rank.collect(scope, call, things, states),
-                "seed": self._shared.seed,
-                "data": self._data,
-                "entries": {key: entries.describe(thing) for key, thing in things.items()},
-                "parameters": pairing.parameter_names(things),
+                **self.describe(),
             }
 
             def on_main() -> Any:
                 self._writer().finish()  # The stage is in use until then.
-                staged = stage.prepare(states, copy=copy, parameters=self._watched_parameters())
+                staged = stage.prepare(states, copy=copy, parameters=self.watched_parameters())
                 staged.entries[layout.OWN]["types"] = staged.types
                 keep = "all" if self.keep is None else self.keep if self.has_sibling else None
                 finite = are_finite(p for p in staged.unseen if p.requires_grad)
-                label = Label(step, ranks, self._run, finite, keep)
+                label = Label(step, ranks, self.run, finite, keep)
                 job = Job(name, staged.entries, staged.parameters, label, self.keep)
                 if sliced is None:
                     return then(self._writer(), job)
@@ -318,7 +318,7 @@ class Saver:
         self._shared.unapplied.load(things, self.state.parameters(), own.get("gradients", {}))
         resumes = name is None and set(manifest.names) == set(self.state.names)
         if resumes or name is not None:
-            self._run = label.run if resumes else secrets.token_hex(8)
+            self.run = label.run if resumes else secrets.token_hex(8)
         self.has_restored, self.has_borrowed = True, not resumes
         self._has_tried_restoring |= name is None
         self.start_over()
@@ -376,7 +376,7 @@ class Saver:
         return folder.name, manifest
 
     def _holds_finite(self, saved: dict[str, Any]) -> bool:
-        watched = set(map(id, self._watched_parameters()))
+        watched = set(map(id, self.watched_parameters()))
         values = (
             saved[key].get(name)
             for key, thing in self._things().items()
@@ -391,6 +391,16 @@ class Saver:
         return rewind.random if rewind and rewind.progress == self._progress() else None
 
     # What it knows of its state
+
+    def describe(self) -> dict[str, Any]:
+        """Return what a restore must know, and training does not change."""
+        things = self._things()
+        return {
+            "seed": self._shared.seed,
+            "data": self._data or restoring.describe_data(things),
+            "entries": {key: entries.describe(thing) for key, thing in things.items()},
+            "parameters": pairing.parameter_names(things),
+        }
 
     def _things(self) -> dict[str, Any]:
         things = self.state.things()
@@ -428,12 +438,12 @@ class Saver:
         rehearse(states)
         self._data = restoring.describe_data(self._things()) | self._data
         if self._is_new():
-            self._never_finite = {id(p) for p in self._watched_parameters() if not is_finite(p)}
+            self._never_finite = {id(p) for p in self.watched_parameters() if not is_finite(p)}
 
     def _is_new(self) -> bool:
         return not self.has_saved and self.schedule.stepped_at == self.schedule.made_at
 
-    def _watched_parameters(self) -> list[Tensor]:
+    def watched_parameters(self) -> list[Tensor]:
         plain = (
             p for p in self.state.parameters() if type(p) in (Tensor, Parameter) and is_plain(p)
         )

@@ -49,6 +49,11 @@ class Schedule:
         self._stray_steps, self._stray_since, self._stray_place = 0, 0.0, self.progress()[1:]
         self.restart(self.mark())
 
+    @property
+    def optimizer_steps(self) -> int:
+        """Those that have begun on the state's parameters."""
+        return self._steps
+
     def progress(self) -> tuple[int, ...]:
         """Return counts that change when the state's parameters are stepped or its loaders move."""
         return self._steps, *(loader.tracker.saved.step for loader in self._state.loaders())

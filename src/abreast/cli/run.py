@@ -8,6 +8,7 @@ import shlex
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from abreast.cli.arguments import add_task, at_least, task_of
@@ -85,7 +86,8 @@ def _is_final(outcome: Outcome) -> bool:
 
 
 def _attempt(task: list[str], size: int, log_dir: Path | None, start: Starter) -> Outcome:
-    outcome = supervise(Supervisor(task, size, log_dir=log_dir, start=start), size)
+    tell = partial(_say, log_dir=log_dir)
+    outcome = supervise(Supervisor(task, size, log_dir=log_dir, start=start, tell_early=tell), size)
     if outcome.report:
         _say(outcome.report, log_dir)
     return outcome

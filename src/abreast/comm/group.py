@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NoReturn, TypeVar
@@ -154,13 +153,23 @@ class Group:
 
     def fail_together(self, error: Exception) -> NoReturn:
         """Raise `error`, and make the other ranks raise it from whichever round is their next."""
-        self._failure, before = Failure.of(error), self.heartbeat.disagreements
+        before = self.heartbeat.disagreements
         try:
-            with suppress(_Told):
-                self.barrier(_FAILED)  # It fits no other call. If it returns, all have failed.
+            self.tell_failure(error)
         finally:
-            self._failure, self.heartbeat.disagreements = None, before + 1
+            self.heartbeat.disagreements = before + 1
         raise on_all_ranks(error)
+
+    def tell_failure(self, error: Exception) -> bool:
+        """Make the other ranks raise `error`, or return True if all have come here to tell one."""
+        self._failure = Failure.of(error)
+        try:
+            self.barrier(_FAILED)  # It fits no other call.
+        except _Told:
+            return False
+        finally:
+            self._failure = None
+        return True
 
     # Collectives on contiguous tensors
 

@@ -137,11 +137,11 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch done. One that was only fetched ahead is not."""
-        return self._state(None)
+        return self.draft_state(None).make()
 
     def state_beside(self, first: Loader) -> dict[str, Any]:
         """Return the state to save in a run whose epochs are those of `first`. A collective."""
-        state = self._state(first.tracker)
+        state = self.draft_state(first.tracker).make()
         if isinstance(self._source, DividedSource):
             own = {key: state[key] for key in ("carried", "batch_sizes")}
             for theirs in objects.gather(self._scope.world, _STATE, own, 0):
@@ -336,6 +336,7 @@ class Loader:
                 if loads != tracker.loads:  # Rolled back: go on from the loaded place.
                     return
                 tracker.leave_behind(current, cursor)
+                stepper.after_batch(self)
                 show(cursor, dealt.size)
                 if forecast:
                     forecast.advance()
@@ -376,11 +377,12 @@ class Loader:
         finally:
             self._carried.put(carried)
 
-    def _state(self, first: Tracker | None) -> dict[str, Any]:
+    def draft_state(self, first: Tracker | None) -> saved_state.Draft:
+        """Return what the state is made of, which costs little and never changes."""
         cursor = self.tracker.to_save(first=first)
         carried = cursor.beginning.carried if cursor.beginning else self._take_carried()
-        return saved_state.make(
-            cursor, self._source, self.tracker, carried, self._draws, self._scope.rank
+        return saved_state.Draft(
+            cursor, self._source, self.tracker.habits(), carried, self._draws, self._scope.rank
         )
 
     def _read(

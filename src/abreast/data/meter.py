@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -28,11 +28,21 @@ _Sums = dict[Any, tuple[Fraction, Fraction, float]]
 """For each key: the weighted sum of finite values, the sum of weights, the sum of other values."""
 
 
+class OwnSums(NamedTuple):
+    """What one rank has added, in a form that is quick to send."""
+
+    terms: tuple[tuple[Any, tuple[int, int], tuple[int, int], float], ...]
+    added: int
+    late: int
+    """How many of the values that were added are still on a device, and not in `terms`."""
+    resets: int
+
+
 class Meter:
     """Weighted means by key. The sums are exact, so who added what, and when, cannot matter."""
 
     def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+        self._scope, self._resets = scope, 0
         self.reset()
 
     def add(self, values: Mapping[Any, Any], count: float | Tensor | None = None) -> None:
@@ -46,6 +56,7 @@ class Meter:
         if not isinstance(weight, Tensor):
             as_count(weight)
         self._pending += [(key, _keep(repr(key), value), weight) for key, value in values.items()]
+        self._added += len(values)
         if len(self._pending) >= _MOST_PENDING:
             self._settle()
 
@@ -61,11 +72,12 @@ class Meter:
         self._pending: _Entries = []
         self._on_the_way: tuple[_Entries, Readback] = [], Readback([])
         self._sums: _Sums = {}
+        self._added, self._resets = 0, self._resets + 1
+        self._own: OwnSums | None = None
 
     def state_dict(self) -> dict[Any, tuple[str, str, float]]:
         """Return the sums of all ranks, to go on from at any number of them. A collective."""
-        sums = self._gather(_STATE).items()
-        return {key: (str(total), str(weight), other) for key, (total, weight, other) in sums}
+        return _as_state(self._gather(_STATE))
 
     def load_state_dict(self, state: Mapping[Any, tuple[str, str, float]]) -> None:
         """Go on from what `state_dict` returned."""
@@ -73,6 +85,21 @@ class Meter:
         self.reset()
         if self._scope.rank == 0:
             self._sums = sums
+
+    def own_sums(self) -> OwnSums:
+        """Return this rank's sums as far as they have reached the host. It waits for nothing."""
+        if self._own is None or self._own.late or self._own.added != self._added:
+            if self._on_the_way[1].has_arrived():
+                self._settle()
+                if self._on_the_way[1].is_empty():
+                    self._settle()
+            terms = [
+                (key, total.as_integer_ratio(), weight.as_integer_ratio(), other)
+                for key, (total, weight, other) in self._sums.items()
+            ]
+            late = len(self._pending) + len(self._on_the_way[0])
+            self._own = OwnSums(tuple(terms), self._added, late, self._resets)
+        return self._own
 
     def _gather(self, call: Call) -> _Sums:
         self._scope.enter(call.name)
@@ -97,6 +124,19 @@ class Meter:
                 _accumulate(self._sums, key, weight and weight * Fraction(value), weight, 0.0)
             else:
                 _accumulate(self._sums, key, Fraction(), weight, value)
+
+
+def joined(ranks: Iterable[OwnSums]) -> dict[Any, tuple[str, str, float]]:
+    """Return the `state_dict` of a meter whose ranks have these sums."""
+    sums: _Sums = {}
+    for theirs in ranks:
+        for key, total, weight, other in theirs.terms:
+            _accumulate(sums, key, Fraction(*total), Fraction(*weight), other)
+    return _as_state(sums)
+
+
+def _as_state(sums: _Sums) -> dict[Any, tuple[str, str, float]]:
+    return {key: (str(total), str(weight), other) for key, (total, weight, other) in sums.items()}
 
 
 def _accumulate(

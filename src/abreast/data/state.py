@@ -4,42 +4,47 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from abreast.data.carried import Carried
 from abreast.data.divided import DividedSource
 from abreast.data.seeding import Draw
 from abreast.data.source import Place, Source
-from abreast.data.tracker import Beginning, Cursor, Tracker
+from abreast.data.tracker import Beginning, Cursor
 from abreast.errors import ConfigError
 
 _REQUIRED = {"seed", "epoch", "position", "bookmark", "step", "source"}
 _AFRESH = "again, or leave it out of the state to start its epoch afresh."
 
 
-def make(
-    cursor: Cursor,
-    source: Source,
-    tracker: Tracker,
-    carried: dict[str, Any],
-    draws: bool,
-    rank: int,
-) -> dict[str, Any]:
-    """Only `world.batches` has anything that differs by rank, and the state has this rank's."""
-    is_divided = isinstance(source, DividedSource)
-    state = {
-        **cursor.place._asdict(),
-        "step": cursor.step,
-        "source": source.identity(),
-        "drawn": list(cursor.draw or ()) if draws else None,
-        "begun": cursor.beginning is not None,
-        **tracker.habits(),
-        "earlier_seeds": cursor.beginning.earlier_seeds if cursor.beginning else [],
-        "carried": {rank if is_divided else 0: carried} if carried else {},
-    }
-    if isinstance(source, DividedSource):
-        state["batch_sizes"] = {rank: source.own_batch_size()}
-    return copy.deepcopy(state)
+class Draft(NamedTuple):
+    cursor: Cursor
+    source: Source
+    habits: dict[str, Any]
+    carried: dict[str, Any]
+    draws: bool
+    rank: int
+
+    @property
+    def is_by_rank(self) -> bool:
+        """Only `world.batches` has anything that differs by rank, and the state has this rank's."""
+        return isinstance(self.source, DividedSource)
+
+    def make(self) -> dict[str, Any]:
+        cursor, source, carried, rank = self.cursor, self.source, self.carried, self.rank
+        state = {
+            **cursor.place._asdict(),
+            "step": cursor.step,
+            "source": source.identity(),
+            "drawn": list(cursor.draw or ()) if self.draws else None,
+            "begun": cursor.beginning is not None,
+            **self.habits,
+            "earlier_seeds": cursor.beginning.earlier_seeds if cursor.beginning else [],
+            "carried": {rank if self.is_by_rank else 0: carried} if carried else {},
+        }
+        if isinstance(source, DividedSource):
+            state["batch_sizes"] = {rank: source.own_batch_size()}
+        return copy.deepcopy(state)
 
 
 def check(state: Mapping[str, Any], source: Source, carried: Carried, rank: int) -> None:

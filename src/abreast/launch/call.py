@@ -52,7 +52,8 @@ def call_on_ranks(
     if outcome.stopped and outcome.code == 128 + signal.SIGINT:
         raise KeyboardInterrupt
     if outcome.code == PREEMPTED:
-        raise RankFailed("the run was asked to stop, and saved a checkpoint first.")
+        how = ", and saved a checkpoint first" if supervisor.is_saved else ""
+        raise RankFailed(f"the run was asked to stop{how}. {outcome.report}".rstrip())
     if outcome.code:
         cause = None
         if outcome.culprit is not None and (pickled := supervisor.ranks[outcome.culprit].exception):

@@ -23,8 +23,9 @@ _LINK = "ABREAST_LINK"
 _LENGTH = struct.Struct("Q")
 
 Topic = Literal[
-    "joining", "joined", "alone", "returned", "raised", "exiting", "progress", "log", "asking"
-]
+    "joining", "joined", "alone", "returned", "raised", "exiting", "progress", "log", "asking",
+    "rescuing", "saved",
+]  # fmt: skip
 
 
 class Answer(NamedTuple):

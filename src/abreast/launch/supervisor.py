@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -54,6 +54,8 @@ class Rank:
     exception: bytes | None = None
     announced: int | None = None
     """The exit code that it said it would end with. Its way out may yet be cut short."""
+    spared_until: float = 0.0
+    """While it writes a rescue checkpoint, only a second Ctrl-C ends it."""
     received: bytearray = field(default_factory=bytearray)
 
     def write_log(self, text: str) -> None:
@@ -74,7 +76,10 @@ class Outcome:
 
 
 class Supervisor:
-    """One attempt at a run. `task` and `descriptors` go to `abreast.launch.rank`."""
+    """One attempt at a run. `task` and `descriptors` go to `abreast.launch.rank`.
+
+    If a rescue holds up the end, the report of the failure goes to `tell_early`, not the outcome.
+    """
 
     def __init__(
         self,
@@ -84,6 +89,7 @@ class Supervisor:
         descriptors: Sequence[int] = (),
         log_dir: Path | None = None,
         start: Starter = spawn,
+        tell_early: Callable[[str], None] | None = None,
     ) -> None:
         self._task, self._size, self._descriptors = task, size, descriptors
         self._log_dir, self._start = log_dir, start
@@ -94,6 +100,9 @@ class Supervisor:
         self._alone: dict[bool, set[int]] = {False: set(), True: set()}
         """The ranks that were in no group after a while, and at their end."""
         self._due: dict[int, float] = {}
+        self._tell_early, self._has_told = tell_early, False
+        self._rescues: dict[int, tuple[bool, str]] = {}
+        """For each rank that has tried, whether the run is saved, and what it has to say."""
 
     def run(self) -> Outcome:
         """Return once every rank, and everything that a rank started, has ended."""
@@ -124,7 +133,14 @@ class Supervisor:
                 for rank in self.ranks:
                     rank.process.wait()
                 self._drain()
-        return self._outcome()
+        outcome = self._outcome()
+        parts = ("" if self._has_told else outcome.report, self._rescue_report())
+        return replace(outcome, report="\n".join(filter(None, parts)))
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether a rank has said that the run is in a checkpoint, as it ended."""
+        return any(is_saved for is_saved, _ in self._rescues.values())
 
     def stop(self, number: int) -> None:
         """Pass on a signal that asks the run to stop. It is safe in a signal handler."""
@@ -209,7 +225,26 @@ class Supervisor:
         for due, moment in list(self._due.items()):
             if time.monotonic() >= moment:
                 del self._due[due]
-                self.signal_all(due)
+                self._end_all_but_rescuers(due)
+
+    def _end_all_but_rescuers(self, number: int) -> None:
+        self._sent.add(number)
+        now, left = time.monotonic(), [rank for rank in self.ranks if rank.code is None]
+        for rank in left:
+            if rank.spared_until < now:
+                signal_group(rank.process, number)
+        if number == signal.SIGKILL and any(rank.spared_until >= now for rank in left):
+            self._schedule(number, _TICK)
+            if self._stories and self._tell_early and not self._has_told:
+                self._has_told = True
+                self._tell_early(compose(self._stories))
+
+    def _rescue_report(self) -> str:
+        """Ranks mostly fail to rescue for the same reason, which is moot if one has succeeded."""
+        results = [self._rescues[rank] for rank in sorted(self._rescues)]
+        if any(is_saved for is_saved, _ in results):
+            return "\n".join(text for is_saved, text in results if is_saved and text)
+        return next((text for _, text in results if text), "")
 
     def _read(self, patience: float) -> bool:
         ready = self._selector.select(patience)
@@ -244,6 +279,10 @@ class Supervisor:
                 if not content and self._are_all_alone(at_end=False):
                     notice = in_our_name(solitude.describe(self._size, has_ended=False))
                     Relay(sys.stderr, rank.log, self._console).feed(f"{notice}\n".encode())
+            elif topic == "rescuing":
+                rank.spared_until = time.monotonic() + content + _KILL_AFTER
+            elif topic == "saved":
+                rank.spared_until, self._rescues[number] = time.monotonic() + _KILL_AFTER, content
             elif topic == "log":
                 rank.write_log(f"{content}\n")
             elif topic == "asking":

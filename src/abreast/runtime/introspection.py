@@ -32,6 +32,11 @@ def is_breaking(frame: FrameType | None) -> bool:
     return _instruction(frame) in ("POP_TOP", "POP_ITER")
 
 
+def is_looping(frame: FrameType | None) -> bool:
+    """Say whether `frame` asks for an item in a `for` statement, rather than by `next`."""
+    return _instruction(frame) == "FOR_ITER"
+
+
 def _instruction(frame: FrameType | None) -> str | None:
     return frame and dis.opname[frame.f_code.co_code[frame.f_lasti]]
 

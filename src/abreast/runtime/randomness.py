@@ -10,6 +10,7 @@ import pickle
 import random
 import struct
 import sys
+import zlib
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -91,6 +92,33 @@ class Snapshot:
             and (self._device is None or torch.equal(now._on_device, self._on_device))
         )
 
+    def digest(self) -> int:
+        """Return a number that is equal where the states are."""
+        words, spare = self._python[:2] if _pythons_twister else (b"", self._python)
+        digest = zlib.crc32(_numpy_bytes(self._numpy), zlib.crc32(words + repr(spare).encode()))
+        for state in (self._torch,) if self._device is None else (self._torch, self._on_device):
+            digest = zlib.crc32(state.numpy().data, digest)
+        return digest
+
+    def export(self) -> dict[str, Any]:
+        """Return it in a form that `torch.load(weights_only=True)` reads."""
+        numpy, python = self._numpy, self._python
+        if type(numpy) is tuple:
+            *key, position = struct.unpack("625I", numpy[2])
+            twister = {"key": key, "pos": position}
+            numpy = {"bit_generator": "MT19937", "state": twister, "has_gauss": 0, "gauss": 0.0}
+        plain = {
+            name: value.tolist() if isinstance(value, np.ndarray) else value
+            for name, value in numpy["state"].items()
+        }
+        if _pythons_twister is not None:
+            position, *words = struct.unpack("625I", python[0])
+            python = random.Random.VERSION, (*words, position), python[1]
+        state = {"torch": self._torch, "numpy": {**numpy, "state": plain}, "python": python}
+        if self._device is not None:
+            state[self._device.type] = self._on_device
+        return state
+
     def __enter__(self) -> None:
         pass
 
@@ -155,16 +183,7 @@ def with_own_numbers(items: Iterable[_Item], seed: int, device: torch.device) ->
 
 
 def export_state(device: torch.device) -> dict[str, Any]:
-    """Return the generators' state in a form that `torch.load(weights_only=True)` reads."""
-    numpy: dict[str, Any] = dict(np.random.get_state(legacy=False))
-    numpy["state"] = {
-        name: value.tolist() if isinstance(value, np.ndarray) else value
-        for name, value in numpy["state"].items()
-    }
-    state = {"torch": torch.get_rng_state(), "numpy": numpy, "python": random.getstate()}
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state
+    return Snapshot(device).export()
 
 
 def import_state(state: dict[str, Any], device: torch.device) -> None:

@@ -38,6 +38,12 @@ class Readback:
             row = torch.stack([numbers[place] for place in members])
             self._copies.append((members, *_copy(row)))
 
+    def is_empty(self) -> bool:
+        return not self._length
+
+    def has_arrived(self) -> bool:
+        return all(event is None or event.query() for _, _, event in self._copies)
+
     def get(self) -> list[Any]:
         """Return the numbers. This waits for their copies, and for nothing queued since."""
         values: list[Any] = [None] * self._length

@@ -47,6 +47,13 @@ class Follower(Protocol):
     def before_batch(self, loader: Any, is_quiet: bool) -> None:
         """With `is_quiet`, the last step's reports have shown that no rank has news."""
 
+    def note(self) -> object:
+        """Return what rides in every step's report."""
+
+    def hear(self, notes: Any) -> None: ...
+
+    def after_batch(self, loader: Any) -> None: ...
+
     def loader_ran_out(self, loader: Any) -> None: ...
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None: ...
@@ -55,6 +62,7 @@ class Follower(Protocol):
 class Stepper:
     def __init__(self, scope: Scope, events: Events, replicas: Replicas, bitwise: bool) -> None:
         self.scope, self.events, self._replicas = scope, events, replicas
+        self.replicated = replicas.parameters
         self._follower: Follower | None = None
         reducer = Reducer(scope.world, replicas.parameters.reduce_dtypes, overlaps=not bitwise)
         self._interop, self._audit = Interop(scope), Audit(scope, replicas)
@@ -80,6 +88,7 @@ class Stepper:
 
     def follow_with(self, follower: Follower) -> None:
         self._follower, self._context.news = follower, follower.news
+        self._context.note, self._context.hear = follower.note, follower.hear
         self._guard.then = follower.before_optimizer_step
 
     @property
@@ -139,6 +148,11 @@ class Stepper:
         if self._follower is not None and not self.scope.alone:
             is_quiet, self._context.is_quiet = self._context.is_quiet, False
             self._follower.before_batch(loader, is_quiet)
+
+    def after_batch(self, loader: object) -> None:
+        """The script has asked this loader for another batch."""
+        if self._follower is not None and not self.scope.alone:
+            self._follower.after_batch(loader)
 
     def loader_ran_out(self, loader: object) -> None:
         self._looped = None

@@ -42,6 +42,14 @@ class Heartbeat:
         self.backward_may_wait = False
         """Whether there is a model under DDP or FSDP, whose backward pass waits for other ranks."""
         self.verdict: Verdict | None = None
+        self.has_lost_rank_0 = False
+        """Whether rank 0's watchdog has gone, or no longer answers."""
+        self.stalled: Event[[]] = Event()
+        """The verdict is a stall. The watchdog's thread emits it, and must not be held up."""
+        self.leaving: Event[[str]] = Event()
+        """This rank is about to end at once, and the others are to hear why."""
+        self.giving_up: list[Callable[[AbreastError], object]] = []
+        """Called before the watchdog ends a process whose main thread cannot raise."""
         self.blocked_in: int | None = None
         """The collective for which this rank is inside torch, where no verdict reaches it."""
         self._on_device: tuple[int, Callable[[], bool]] | None = None

@@ -40,7 +40,9 @@ _STALLED_ADVICE = (
 )
 
 
-def give_up(error: AbreastError, *, frees_device: bool = False) -> NoReturn:
+def give_up(
+    error: AbreastError, heartbeat: Heartbeat | None = None, *, frees_device: bool = False
+) -> NoReturn:
     """From another thread, end a process whose main thread is where nothing can be raised."""
     if link.is_supervised():
         link.tell_raised(error)
@@ -50,6 +52,9 @@ def give_up(error: AbreastError, *, frees_device: bool = False) -> NoReturn:
         sys.stdout.flush()
     if frees_device:
         abort.hold_main_thread()
+    for last_words in heartbeat.giving_up if heartbeat else ():
+        last_words(error)
+    if frees_device:
         abort.collectives()
     os._exit(1)
 
@@ -91,6 +96,7 @@ class Watchdog:
         self.has_failed = False
         self._reported = threading.Event()
 
+        heartbeat.leaving.append(self._leave)
         self._pid = os.getpid()
         # Under other launchers a rank may rightly outlive its parent, as with nohup.
         self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
@@ -172,7 +178,8 @@ class Watchdog:
                 self._tell_if_stuck(seconds, has_hub=bool(selector.get_map()))
                 self._end_if_trapped(seconds)
                 if self._torchrun not in (None, os.getppid()):
-                    give_up(RankFailed(f"torchrun has gone, so rank {self._rank} ends too."))
+                    gone = RankFailed(f"torchrun has gone, so rank {self._rank} ends too.")
+                    give_up(gone, self._heartbeat)
 
     def _tell_if_stuck(self, seconds: float, has_hub: bool) -> None:
         if self._is_gone or not self._standstill.tick(seconds, self.timeout):
@@ -191,9 +198,11 @@ class Watchdog:
             return
         self._trapped += seconds
         if self._trapped > _SECONDS_TO_GET_OUT:
-            give_up(self._heartbeat.error_for(verdict, main_site()), frees_device=on_device)
+            error = self._heartbeat.error_for(verdict, main_site())
+            give_up(error, self._heartbeat, frees_device=on_device)
 
     def _lose_hub(self) -> None:
+        self._heartbeat.has_lost_rank_0 = self._rank != 0
         if self._closed or self._is_gone:
             return
         if self._heartbeat.verdict is None:
@@ -230,7 +239,7 @@ class Watchdog:
                 self._socket.send("diagnosis")
         elif self._unheard > DIAGNOSIS_SECONDS + _SECONDS_FOR_THE_HUB:
             # The hub does not answer, so rank 0 is the late one.
-            sighting = self._look_at(0)
+            sighting, heartbeat.has_lost_rank_0 = self._look_at(0), self._rank != 0
             self._on_diagnosis(describe({0: sighting}), sighting.state == "frozen", self._rank == 1)
 
     def _on_diagnosis(self, text: str, frozen: bool, speak: bool) -> None:
@@ -251,13 +260,17 @@ class Watchdog:
 
     def _on_beat(self, progress: int) -> None:
         self._progress_of_all, self._unheard = progress, 0.0
+        self._heartbeat.has_lost_rank_0 = False
 
     def _on_look(self) -> None:
         self._socket.send("sighting", sighting=see_self(self._heartbeat))
 
     def _on_verdict(self, message: str, after: int, culprit: int | None) -> None:
-        first = self._heartbeat.verdict or Verdict(message, after, culprit)
+        earlier = self._heartbeat.verdict
+        first = earlier or Verdict(message, after, culprit)
         self._heartbeat.verdict = first._replace(after=min(after, first.after))
+        if earlier is None and culprit is None:
+            self._heartbeat.stalled.emit()
 
     def _on_reported(self) -> None:
         self._reported.set()
