@@ -28,7 +28,8 @@ from abreast.model.parameters import parameters_of
 from abreast.model.replicate import is_distributed_tensor
 from abreast.optim.optimizer import numbered, slices_to_load
 from abreast.optim.state import Box, Slice
-from abreast.shard.slices import like, region
+from abreast.runtime.torch_private import distribute_like
+from abreast.shard.slices import region
 
 _GRADIENTS = "_gradients"
 
@@ -104,7 +105,7 @@ class SliceReader:
             return value if own is None else own
         own = value[_box_of(value, now)] if own is None else own
         is_a_part = own.untyped_storage().nbytes() != own.nbytes or id(value) not in self._blanks
-        return like(now, own.to(now.device, copy=is_a_part).contiguous())
+        return distribute_like(now, own.to(now.device, copy=is_a_part).contiguous())
 
     def _read(self, folder: Place, manifest: Manifest) -> str | None:
         scope, files = self._scope, list(self._index["files"])

@@ -239,6 +239,18 @@ def is_view(tensor: Tensor) -> bool:
     return getattr(tensor, "_base", tensor) is not None
 
 
+def distribute_like(distributed: Any, own: Tensor) -> Tensor:
+    """Return a DTensor that is divided as `distributed` is, of which this rank holds `own`."""
+    result: Tensor
+    kind, spec = type(distributed), getattr(distributed, "_spec", None)
+    if spec is not None and own.dtype == distributed.dtype:  # Making one anew takes far longer.
+        result = kind(own, spec, requires_grad=False)
+    else:
+        layout = {"shape": distributed.shape, "stride": distributed.stride()}
+        result = kind.from_local(own, distributed.device_mesh, distributed.placements, **layout)
+    return result
+
+
 def initialise_fsdp(model: Any) -> None:
     """Make this the root of its FSDP modules, as otherwise the first of them to run would be."""
     try:

@@ -25,12 +25,13 @@ from abreast.runtime.torch_private import (
     add_each,
     after_backward,
     backward_pass_id,
+    distribute_like,
     multiply_each,
     version,
 )
 from abreast.shard.block import Block
 from abreast.shard.exchange import Exchange, Wait, travel_dtype
-from abreast.shard.slices import like, local
+from abreast.shard.slices import local
 from abreast.shard.sums import Leaf, Sums
 
 
@@ -132,7 +133,7 @@ class Shards:
                 if (parameter := parameters.get(number)) is None:
                     continue
                 if parameter.grad is None:
-                    parameter.grad = like(parameter, total.to(parameter.dtype))
+                    parameter.grad = distribute_like(parameter, total.to(parameter.dtype))
                 else:
                     targets.append(local(parameter.grad))
                     terms.append(total.to(parameter.dtype))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast.model.replicate import is_distributed_tensor
+from abreast.runtime.torch_private import distribute_like
 
 # What torch's optimizers keep as one plain number, also beside a parameter that is a scalar.
 _NUMBERS = "step", "mu_product", "eta", "mu"
@@ -29,18 +30,6 @@ def local(distributed: Any) -> Tensor:
     with torch.no_grad():
         own: Tensor = distributed.to_local()
         return own.detach()
-
-
-def like(distributed: Any, own: Tensor) -> Tensor:
-    """Return a DTensor that is divided as `distributed` is, of which this rank holds `own`."""
-    result: Tensor = type(distributed).from_local(
-        own,
-        distributed.device_mesh,
-        distributed.placements,
-        shape=distributed.shape,
-        stride=distributed.stride(),
-    )
-    return result
 
 
 def is_by_rows(distributed: Any, ranks: int) -> bool:
@@ -74,7 +63,7 @@ def divide_like(distributed: Any, whole: Tensor) -> Tensor:
     assert box is not None
     own = whole.detach()[box]
     own = own.to(distributed.device, copy=True, memory_format=torch.contiguous_format)
-    return like(distributed, own)
+    return distribute_like(distributed, own)
 
 
 def divide_state(optimizer: Optimizer) -> None:
