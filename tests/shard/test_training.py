@@ -16,7 +16,9 @@ MORE_WAYS = [(2, "shm"), (3, "torch"), (5, "shm"), (5, "torch")]
 
 @pytest.mark.parametrize(("n", "transport"), WAYS + MORE_WAYS * IS_THOROUGH)
 def test_any_number_of_ranks_learns_what_one_process_learns(n, transport):
-    assert_all_learn_alike(CASES, launch(on_ranks, CASES, n=n, transport=transport))
+    """Three ranks take every case. With ABREAST_TEST_MATRIX=1, so do all other counts."""
+    chosen = CASES if IS_THOROUGH or n == 3 else dict(list(CASES.items())[n::5])
+    assert_all_learn_alike(chosen, launch(on_ranks, chosen, n=n, transport=transport))
 
 
 @pytest.mark.parametrize("n", [2, *[1, 3, 5] * IS_THOROUGH])

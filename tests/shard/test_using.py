@@ -77,6 +77,32 @@ def test_ranks_may_run_the_model_any_number_of_times_and_skip_a_batch(n):
     assert sum(held for *_, held in results) == sum(p.numel() for p in model.parameters())
 
 
+def on_a_stream(folder, shards, steps):
+    world = abreast.init(seed=0, bitwise=True)
+    model = (world.shard_model if shards else world.replicate)(net())
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    stream = abreast.ShardedStream(range(4), lambda shard: iter(ROWS + shard), buffer=5)
+    loader = world.loader(stream, 7, micro_batch_size=2, shuffle=True, steps=9)
+    state = {"model": model, "optimizer": optimizer, "train": loader}
+    with world.checkpointer(folder, state, every=2) as saver:
+        saver.restore()
+        for batch in loader:
+            for x in batch:
+                model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if loader.step == steps:
+                break
+    return slices(model)
+
+
+def test_a_sharded_stream_gives_the_bits_of_a_replica_across_a_resume(tmp_path):
+    (expected,) = launch(on_a_stream, tmp_path / "unbroken", False, None, n=1)
+    launch(on_a_stream, tmp_path / "run", True, 5, n=3)
+    found = joined(launch(on_a_stream, tmp_path / "run", True, None, n=2))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def test_param_dtype_computes_in_it_and_keeps_the_slices_wide():
     def main():
         world = abreast.init(seed=0)

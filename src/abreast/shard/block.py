@@ -78,10 +78,14 @@ class Block:
         for (number, gradient), columns in zip(
             gradients.items(), table.split(lengths, 1), strict=True
         ):
-            row, length = gradient.reshape(-1), columns.shape[1]
+            length = self.slots[number].length
             if self.slots[number].is_whole:
-                _put(columns, row.expand(ranks, -1), ahead)
+                _put(columns, gradient.reshape(-1).expand(ranks, -1), ahead)
                 continue
+            if gradient.numel() == ranks * length:
+                _put(columns, gradient.reshape(ranks, length), ahead)
+                continue
+            row = gradient.reshape(-1)
             full, rest = divmod(len(row), length)
             _put(columns[:full], row[: full * length].view(full, length), ahead)
             if full < ranks:

@@ -56,6 +56,10 @@ class Root:
         """While they are gathered, which of them needed a gradient at that moment."""
         self._depth = 0
         self._model.set_reshard_after_backward(False, recurse=False)
+        self._last: list[Any] = [inner.module for inner in unit.inner[-1:]]
+        """The backward pass needs this block first, so it stays gathered until then."""
+        for module in self._last:
+            module.set_reshard_after_forward(False, recurse=False)
 
         own = {id(parameter) for _, parameter, _ in self._weights}
         enter, leave = torch.compiler.disable(self._enter), torch.compiler.disable(self._leave)
@@ -111,7 +115,8 @@ class Root:
         if self._trained is None:
             return
         trained, self._trained = self._trained, None
-        self._model.reshard()
+        for module in (self._model, *self._last):
+            module.reshard()
         for (weight, parameter, gathered), was_trained in zip(self._weights, trained, strict=True):
             if weight.is_whole:
                 weight.put(parameter)
