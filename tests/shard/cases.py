@@ -110,6 +110,15 @@ class Weighted(Case):
             world.backward((model(x) - y).square().sum(), weight=1 / (2 * batch.size))
 
 
+class Totalled(Case):
+    """`batch.total` runs the model, on the ranks that have a piece."""
+
+    def on_rank(self, world, model, batch):
+        outputs = batch.total(lambda piece: model(piece[0]).numel())
+        for x, y in batch:
+            world.backward((model(x) - y).square().sum(), weight=1 / outputs)
+
+
 class TwoLosses(Case):
     def loss(self, model, x, y):
         return (model(x) - y).square().mean() + model(x.flip(1)).abs().mean()
@@ -378,6 +387,7 @@ CASES = {
     "count": Counted(),
     "count, micro-batches": Counted(micro_batch_size=1),
     "weight": Weighted(micro_batch_size=3),
+    "batch.total": Totalled(),
     "max_tokens": by_tokens(),
     "two backward passes": TwoLosses(),
     "different ways": Case(net=Routed),

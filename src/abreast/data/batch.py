@@ -108,7 +108,7 @@ class Batch:
         scope, own = self._scope, []
         group = scope.enter(call.name)
         try:
-            with Snapshot(scope.device), torch.no_grad():
+            with Snapshot(scope.device), torch.no_grad(), scope.serving():
                 for piece in self._loop.pieces:
                     self._visited = piece
                     seed_all(derive(piece.seed, Purpose.MAP), scope.device)
