@@ -14,7 +14,6 @@ import pickle
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +25,6 @@ from abreast.runtime.torch_private import version
 
 _SMALL = 2**16  # Bytes.
 _SAMPLES = 8
-_read = ctypes.string_at
 
 
 class Changed(Exception):
@@ -58,7 +56,7 @@ class Watch:
             self._layout = _Layout.of(tensors)
         self.nbytes, self.is_on_host, spans = self._layout
         self._is_sampled = is_sampled
-        self._on_host = b"".join(starmap(_read, spans)) if is_sampled else b""
+        self._on_host = b"".join(spans) if is_sampled else b""
         self._on_device = _samples(tensors) if is_sampled and not self.is_on_host else []
         self.digest = zlib.crc32(self._on_host)
 
@@ -76,13 +74,17 @@ class Watch:
 class _Layout(NamedTuple):
     nbytes: int
     is_on_host: bool
-    spans: list[tuple[int, int]]
-    """The address and length of each sample on the host. Torch would take ten times as long."""
+    spans: list[Any]
+    """The memory of each sample on the host, to read only while its tensor is at that address."""
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor]) -> _Layout:
         on_host = [(t, *_middle(t)) for t in tensors if t.is_cpu]
-        spans = [(t.data_ptr() + at * t.itemsize, count * t.itemsize) for t, at, count in on_host]
+        spans = [
+            (ctypes.c_char * (count * t.itemsize)).from_address(t.data_ptr() + at * t.itemsize)
+            for t, at, count in on_host
+            if count
+        ]
         return cls(sum(t.nbytes for t in tensors), len(on_host) == len(tensors), spans)
 
 
@@ -158,7 +160,7 @@ class Frozen:
             self._rows.append((row, [(number, tensors[number].shape) for number in own]))
             self.is_on_host &= row.is_cpu
             if row.is_cpu:
-                self.digest = zlib.crc32(_read(row.data_ptr(), row.nbytes), self.digest)
+                self.digest = zlib.crc32(ctypes.string_at(row.data_ptr(), row.nbytes), self.digest)
         if large := [tensors[number] for number in self._large]:
             self._watch = watch = Watch(large, is_sampled=True)
             self._held = list(map(weakref.ref, large))

@@ -33,8 +33,8 @@ from abreast.data.meter import OwnSums
 from abreast.model.parameters import Parameters
 
 # Points are taken less often if they cost more than both of these.
-_SHARE_OF_A_STEP = 0.01
-_FREE_SECONDS = 1e-3
+_SHARE_OF_A_STEP = 0.02
+_FREE_SECONDS = 4e-3
 _MOST_COPIED = 2**28  # Bytes.
 
 
@@ -101,7 +101,7 @@ class Points:
         self._note: Note | None = None
         self._savers: Mapping[int, Saver] = {}
         self._is_heard, self._skips = True, 0
-        self._costs = deque([0.0] * 3, maxlen=3)
+        self._costs = deque([0.0] * 4, maxlen=4)
         self._steps, self._taken_at = 0, time.monotonic()
         self._copied_at = -math.inf
         self._counts: list[list[int]] = []

@@ -97,7 +97,7 @@ class Snapshot:
         words, spare = self._python[:2] if _pythons_twister else (b"", self._python)
         digest = zlib.crc32(_numpy_bytes(self._numpy), zlib.crc32(words + repr(spare).encode()))
         for state in (self._torch,) if self._device is None else (self._torch, self._on_device):
-            digest = zlib.crc32(state.numpy().data, digest)
+            digest = zlib.crc32(ctypes.string_at(state.data_ptr(), state.nbytes), digest)
         return digest
 
     def export(self) -> dict[str, Any]:
