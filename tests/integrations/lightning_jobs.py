@@ -231,6 +231,7 @@ def shuffled(folder, kind="shuffle", resume=None, kill_at=None):
         "shuffle": DataLoader(data, 12, shuffle=True),
         "sampler": DataLoader(data, 12, sampler=sampler),
         "stream": DataLoader(Stream(data), 12),
+        "accumulated": DataLoader(data, 12, shuffle=True),
     }[kind]
     moments = {
         "step": {"every_n_train_steps": 1},
@@ -247,6 +248,7 @@ def shuffled(folder, kind="shuffle", resume=None, kill_at=None):
         AbreastStrategy(bitwise=True, micro_batch_size=3),
         max_epochs=3,
         val_check_interval=2,
+        accumulate_grad_batches=3 if kind == "accumulated" else 1,
         callbacks=[*savers, Kill(kill_at)],
         enable_checkpointing=True,
     )

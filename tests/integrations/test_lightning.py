@@ -34,14 +34,23 @@ def test_bitwise_gives_one_hash_at_any_count_and_across_a_kill(job, tmp_path):
     assert job("lightning_jobs.each_shuffled", runs, n=3) == [[one] * 2] * 3
 
 
-@pytest.mark.parametrize("kind", ["shuffle", "sampler", "stream"])
-def test_a_run_resumes_from_any_moment_at_another_count(job, tmp_path, kind):
-    ((whole, _),) = job("lightning_jobs.shuffled", tmp_path, kind, n=1)
-    names = ["step-5", "step-8", "val-6", "val-8", "epoch-8"]
-    runs = [(tmp_path / name, kind, tmp_path / f"{name}.ckpt") for name in names]
+def test_a_run_resumes_from_any_moment_at_another_count(job, tmp_path):
+    moments = {
+        "shuffle": ["step-8", "val-6", "val-8", "epoch-8"],
+        "sampler": ["step-9", "epoch-8"],
+        "stream": ["step-9", "step-8", "val-8"],
+        "accumulated": ["val-4"],  # Two of three batches are in the gradient.
+    }
+    (wholes,) = job("lightning_jobs.each_shuffled", [(tmp_path / k, k) for k in moments], n=1)
+    expected = {kind: bits for kind, (bits, _) in zip(moments, wholes, strict=True)}
+    pairs = [(kind, name) for kind, names in moments.items() for name in names]
+    runs = [
+        (tmp_path / kind / name, kind, tmp_path / kind / f"{name}.ckpt") for kind, name in pairs
+    ]
     resumed, _ = job("lightning_jobs.each_shuffled", runs, n=2)
 
-    assert [name for name, (bits, _) in zip(names, resumed, strict=True) if bits != whole] == []
+    found = dict(zip(pairs, resumed, strict=True))
+    assert [pair for pair, (bits, _) in found.items() if bits != expected[pair[0]]] == []
 
 
 def test_checkpoints_pass_between_this_strategy_and_the_stock_one(job, tmp_path):

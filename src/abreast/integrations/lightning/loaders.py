@@ -23,6 +23,10 @@ class _InPlaceOf:
     def __len__(self) -> int:
         return len(self.loader)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A Trainer can be pickled or copied, and then has the user's own loader again."""
+        return _identity, (self._original,)
+
     def __getattr__(self, name: str) -> Any:
         # With a state of Lightning's kind, only this strategy could open the checkpoint.
         if name.startswith("_") or name.endswith("state_dict"):

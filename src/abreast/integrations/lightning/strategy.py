@@ -257,7 +257,16 @@ class AbreastStrategy(ParallelStrategy):
             place = self._training.state() if self._training is not None else None
             numbers = export_state(self.root_device)
             checkpoint[_KEY] = {"seed": self._seed, "place": place, "random": numbers}
+            checkpoint[_KEY]["gradients"] = self._pending_gradients()
         super().save_checkpoint(checkpoint, *arguments, **options)
+
+    def _pending_gradients(self) -> dict[str, Tensor]:
+        """A checkpoint after a validation may fall between two batches that are accumulated."""
+        module, trainer = self.lightning_module, self.lightning_module.trainer
+        done = trainer.fit_loop.batch_idx + 1
+        if trainer.is_last_batch or done % trainer.accumulate_grad_batches == 0:
+            return {}
+        return {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         super().load_model_state_dict(checkpoint, strict)
@@ -268,3 +277,5 @@ class AbreastStrategy(ParallelStrategy):
     def on_train_start(self) -> None:
         if self._resumed:
             import_state(self._resumed["random"], self.root_device)
+            for name, gradient in self._resumed["gradients"].items():
+                self.lightning_module.get_parameter(name).grad = gradient.to(self.root_device)
