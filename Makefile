@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 C_FILES := src/abreast/comm/backends/exchange.c src/abreast/model/norm_kernels.c
 LAUNCHERS := iproute2 mpich munge openmpi-bin slurm-wlm
 
-.PHONY: demo test test-cluster test-gpu test-peers lint bench launchers
+.PHONY: demo docs test test-cluster test-gpu test-peers lint bench launchers
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,10 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs
+	$(BIN)/python docs/make_api.py
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,1 +1,1 @@
-"""Speed, memory and distance from one process. docs/performance.md has the results."""
+"""Speed, memory and distance from one process. docs/reference/performance.md has the results."""

@@ -32,7 +32,7 @@ RIVALS = {  # The function that makes the step, and the number of ranks.
     "DDP, our heap": (partial(rivals.with_our_heap, rivals.ddp), 2),
 }
 OTHERS = list(RIVALS)[3:]
-PLOT = Path(__file__).parent.parent / "docs" / "performance.svg"
+PLOT = Path(__file__).parent.parent / "docs" / "reference" / "performance.svg"
 
 Times = dict[str, list[float]]
 
@@ -85,7 +85,7 @@ def draw(results: dict[str, Times], path: Path) -> None:
 
 def main() -> None:
     peers = {"nargs": "*", "choices": OTHERS, "default": OTHERS, "help": "besides DDP"}
-    plot = {"action": "store_true", "help": f"draw docs/{PLOT.name}"}
+    plot = {"action": "store_true", "help": f"draw docs/reference/{PLOT.name}"}
     options = command_line(__doc__, GOALS, rounds=31, peers=peers, plot=plot)
     others = options.peers
     results: dict[str, Times] = {}

@@ -4,6 +4,7 @@ A block that cannot run has `<!-- not run: the reason -->` on the line above it.
 """
 
 import re
+import shutil
 import textwrap
 import warnings
 
@@ -11,9 +12,9 @@ import pytest
 
 import abreast
 import docs_prelude
-from harness import ROOT, launch
+from harness import ROOT, launch, own_lines
 
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), ROOT / "examples/README.md", *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(r"(<!-- not run: .+? -->\s*?)?^ *```python\n((?s:.*?))^ *```$", re.MULTILINE)
 
 
@@ -40,6 +41,26 @@ def test_the_code_runs_without_a_warning(page, code, tmp_path, monkeypatch):
         exec(compile(code, page, "exec"), {"abreast": abreast})
     else:
         launch(run_block, page, code, n=2)
+
+
+def test_the_tutorial_ends_on_one_hash_through_a_kill(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/tutorial/first-run.md").read_text()
+    plain, ours = (block[2].replace("200)", "6)") for block in BLOCK.finditer(page))
+    kill = "    if epoch == 4: saver.wait(); import os; os.kill(os.getpid(), 9)\n    for batch in"
+
+    def run(code, n):
+        launch(exec, code, {}, n=n)
+        return capfd.readouterr()
+
+    expected = run(f"{plain}\n{ours}", n=1).out
+    shutil.rmtree("runs")
+    with pytest.raises(abreast.RankFailed, match="SIGKILL"):
+        run(ours.replace("    for batch in", kill), n=3)
+    resumed = run(ours, n=2)
+
+    assert re.fullmatch(r"weights \w{16}\n", expected) and own_lines(resumed.out) == [expected[:-1]]
+    assert "resuming at step 1" in resumed.err
 
 
 def prose(page):

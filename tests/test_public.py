@@ -1,6 +1,6 @@
-"""What users rely on is listed in public.txt and docs/reference.md, so that no break goes unseen.
+"""What users rely on is listed in public.txt and in the manual, so that no break goes unseen.
 
-After a change that was meant, `python tests/test_public.py` writes the list again.
+After a change that was meant, `python -m tests.test_public` writes the list again.
 """
 
 import inspect
@@ -13,24 +13,12 @@ from pathlib import Path
 
 import abreast
 from abreast import cli
+from docs import make_api
+from docs.make_api import parameters
 
 LIST = Path(__file__).with_name("public.txt")
-REFERENCE = Path(__file__).parent.parent / "docs" / "reference.md"
+REFERENCE = Path(__file__).parent.parent / "docs" / "reference"
 PROTOCOLS = ("__enter__", "__iter__", "__len__")
-FOR_OTHER_LAYERS = (
-    "abreast.Loader.read_for_map",
-    "abreast.Loader.state_beside",
-    "abreast.ShardedStream.describe",
-    "abreast.ShardedStream.name",
-    "abreast.ShardedStream.parts",
-)
-
-
-def parameters(function):
-    """Return a signature without `self` and annotations, whose text differs between Pythons."""
-    found = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in found if p.name not in ("self", "ctx")]
-    return str(inspect.Signature(bare))
 
 
 def describe(path, thing):
@@ -54,7 +42,7 @@ def describe_class(path, cls):
         yield path + (parameters(cls.__init__) if ".compat." in path else "")
         for name, member in sorted(members.items()):
             is_public = name in PROTOCOLS or not name.startswith("_")
-            if is_public and f"{path}.{name}" not in FOR_OTHER_LAYERS:
+            if is_public and f"{cls.__name__}.{name}" not in make_api.INTERNAL:
                 yield from describe(f"{path}.{name}", member)
 
 
@@ -89,7 +77,7 @@ def variables():
         return {name for path in paths for name in re.findall(r"ABREAST_\w+", path.read_text())}
 
     source = Path(abreast.__file__).parent
-    return sorted(named_in(source.rglob("*.py")) & named_in(REFERENCE.parent.glob("*.md")))
+    return sorted(named_in(source.rglob("*.py")) & named_in(REFERENCE.glob("*.md")))
 
 
 def listing():
@@ -97,36 +85,20 @@ def listing():
 
 
 def test_names_signatures_and_flags_are_as_listed():
-    assert listing() == LIST.read_text(), "if that was meant, run `python tests/test_public.py`"
+    assert listing() == LIST.read_text(), "if that was meant, run `python -m tests.test_public`"
 
 
-def entry(line):
-    """Return the heading under which the reference must have a line of the list, and its text."""
-    if line.startswith("$"):
-        command = re.sub(" -.*", "", line[2:])
-        return ("Commands" if command == "abreast" else f"`{command}`"), line.split()[-1]
-    if line.startswith("ABREAST_"):
-        return "Variables", line
-    path, rest = re.fullmatch(r"([\w.]+)(\(.*\))?(?:: .*)?", line).groups("")
-    if drop_in := re.match(r"(abreast\.compat\.\w+)\.(\w+)", path):
-        return f"`{drop_in[1]}`", drop_in[2]  # The signatures are the originals'.
-    if member := re.fullmatch(r"abreast\.([A-Z]\w+)\.(\w+)", path):
-        text = member[2] if member[2] in PROTOCOLS else f"{member[2]}{rest}"
-        return f"`{member[1]}`", text
-    module, name = re.fullmatch(r"(abreast(?:\.devices)?)\.(.+)", path).groups()
-    return f"`{module}`", name + rest
+def test_the_api_page_is_what_the_docstrings_say():
+    assert make_api.PAGE.read_text() == make_api.page(), "run `make docs`"
 
 
-def test_the_reference_has_every_name_with_its_signature():
-    sections = dict(re.findall(r"^#+ (.+)\n((?:(?!#).*\n)*)", REFERENCE.read_text(), re.MULTILINE))
+def test_the_manual_has_every_command_and_option():
+    page = (REFERENCE / "commands.md").read_text()
+    sections = dict(re.findall(r"(?ms)^## `(.+?)`\n(.*?)(?=^## )", page), abreast=page)
 
-    def has(heading, text):
-        whole = rf"(?<![\w-]){re.escape(text)}(?![\w-])"
-        spans = re.findall(r"`[^`]+`", heading + sections.get(heading, ""))
-        return heading in sections and any(re.search(whole, span) for span in spans)
-
-    missing = [entry(line) for line in listing().splitlines() if not has(*entry(line))]
-    assert not missing, "\n".join(f"under {heading}, add `{text}`" for heading, text in missing)
+    for line in flags():
+        command, _, option = line[2:].partition(" -")
+        assert f"`-{option}" in sections[command] if option else command in sections
 
 
 if __name__ == "__main__":

@@ -147,7 +147,7 @@ def contents(folder):
 
 
 def rewrite_manifest(folder, without=(), **changes):
-    """Follows docs/checkpoint-format.md, not the code."""
+    """Follows docs/reference/checkpoint-format.md, not the code."""
     manifest = {**json.loads((folder / "manifest.json").read_text()), **changes}
     for key in ("checksum", *without):
         del manifest[key]

@@ -1,4 +1,4 @@
-"""The trust model of docs/security.md, tried on runs that these tests start."""
+"""The trust model of docs/reference/security.md, tried on runs that these tests start."""
 
 import json
 import os

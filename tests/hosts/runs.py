@@ -1,4 +1,4 @@
-"""Start train.py in the ways that docs/clusters.md shows, and read what it says."""
+"""Start train.py in the ways that docs/guides/clusters.md shows, and read what it says."""
 
 import re
 import shutil
@@ -15,8 +15,9 @@ def need(*programs):
 
 
 def documented(word):
-    """Return the block of shell code in docs/clusters.md that has `word` in it."""
-    blocks = re.findall(r"(?ms)^```(?:sh|bash)\n(.*?)^```", (ROOT / "docs/clusters.md").read_text())
+    """Return the block of shell code in docs/guides/clusters.md that has `word` in it."""
+    page = (ROOT / "docs/guides/clusters.md").read_text()
+    blocks = re.findall(r"(?ms)^```(?:sh|bash)\n(.*?)^```", page)
     (block,) = [block for block in blocks if word in block]
     return block
 

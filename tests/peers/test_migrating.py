@@ -1,4 +1,4 @@
-"""The three loops in docs/migrating.md, as they are printed."""
+"""The three loops in docs/guides/migrating.md, as they are printed."""
 
 import re
 from unittest import mock
@@ -11,7 +11,7 @@ from abreast.compat import demucs
 from harness import ROOT, launch
 
 DDP, ACCELERATE, ABREAST = re.findall(
-    r"```python\n(.*?)```", (ROOT / "docs" / "migrating.md").read_text(), re.DOTALL
+    r"```python\n(.*?)```", (ROOT / "docs/guides/migrating.md").read_text(), re.DOTALL
 )
 
 

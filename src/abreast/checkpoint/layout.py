@@ -1,4 +1,4 @@
-"""Write and read one checkpoint's folder, as docs/checkpoint-format.md lays it out.
+"""Write and read one checkpoint's folder, as docs/reference/checkpoint-format.md lays it out.
 
 Whatever version 1 wrote must open in every later release: add to this, and change nothing.
 """

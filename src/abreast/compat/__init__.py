@@ -1,6 +1,6 @@
 """Drop-in replacements for the distributed helpers of other projects.
 
-They import none of those projects. `docs/migrating.md` lists each difference from the original.
+They import none of those projects. `docs/reference/drop-ins.md` lists each difference.
 """
 
 from importlib import import_module
