@@ -22,7 +22,7 @@ from benchmarks.timing import table
 
 SECONDS = 6.0
 TIMED = [
-    *((Coordinator, name) for name in ("after_batch", "note", "hear")),
+    *((Coordinator, name) for name in ("after_batch", "point_report", "on_point_reports")),
     *((Signer, name) for name in ("dumps", "loads")),
 ]
 CASES = [

@@ -1,4 +1,4 @@
-"""Write reference/api.md from the docstrings. `make docs` runs this, and a test sees that it was."""
+"""Write reference/api.md from the docstrings. `make docs` runs this, and a test checks it."""
 
 import inspect
 import re

@@ -108,7 +108,7 @@ def test_a_damaged_checkpoint_does_not_count_as_one_that_is_kept(tmp_path):
 
 
 def test_no_flipped_bit_in_a_manifest_goes_unnoticed(tmp_path):
-    layout.seal(folder := tmp_path, layout.write(tmp_path, {layout.OWN: {}}), layout.Label(12, 2))
+    layout.finish(folder := tmp_path, layout.write(tmp_path, {layout.OWN: {}}), layout.Label(12, 2))
     text = (folder / "manifest.json").read_bytes()
     with open(folder / "manifest.json", "r+b", buffering=0) as file:
         for bit in range(8 * len(text)):
@@ -143,7 +143,7 @@ def test_loading_runs_no_code(tmp_path):
 
 
 def test_a_manifest_cannot_point_out_of_its_folder(tmp_path):
-    layout.seal(folder := tmp_path, layout.write(tmp_path, {layout.OWN: {}}), layout.Label())
+    layout.finish(folder := tmp_path, layout.write(tmp_path, {layout.OWN: {}}), layout.Label())
     rewrite_manifest(folder, files={**read_manifest(folder).files, "../mine.pt": {}})
     with pytest.raises(Damaged, match="no file of a checkpoint"):
         read_manifest(folder)

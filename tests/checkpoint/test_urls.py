@@ -133,8 +133,8 @@ def test_a_server_that_goes_away_raises_on_every_rank_and_costs_nothing_older(se
         if world.is_main:
             sys.modules["s3fs"].S3FileSystem.retries = 1
         saver.save()
-        log["saves"], seal = 2, layout.seal
-        with mock.patch.object(layout, "seal", lambda *a: server.switch(on=False) or seal(*a)):
+        log["saves"], commit = 2, layout.finish
+        with mock.patch.object(layout, "finish", lambda *a: server.switch(on=False) or commit(*a)):
             for attempt in (saver.save, saver.save, saver.restore):
                 with pytest.raises(CheckpointError, match=r"s3://runs/b.*Could not connect"):
                     attempt()

@@ -1,4 +1,4 @@
-"""The Kubernetes manifest of docs/guides/clusters.md, as far as it can be judged with no cluster."""
+"""The Kubernetes manifest of docs/guides/clusters.md, as far as no cluster is needed."""
 
 import re
 
@@ -10,7 +10,9 @@ from harness import ROOT
 
 def test_a_pod_finds_its_place_and_has_cores_and_shared_memory():
     yaml = pytest.importorskip("yaml")
-    (text,) = re.findall(r"(?ms)^```yaml\n(.*?)^```", (ROOT / "docs/guides/clusters.md").read_text())
+    (text,) = re.findall(
+        r"(?ms)^```yaml\n(.*?)^```", (ROOT / "docs/guides/clusters.md").read_text()
+    )
     service, job = yaml.safe_load_all(text)
     pod = job["spec"]["template"]["spec"]
     (container,) = pod["containers"]

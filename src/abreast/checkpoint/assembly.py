@@ -28,13 +28,13 @@ class Assembly:
         if others is None:
             raise Unfit("the ranks had not yet compared their states, which takes two steps")
         self.point, self._others, self._rank = point, others, rank
-        self._notes = others.notes.by_rank()
+        self._reports = others.reports.by_rank()
         self._values: dict[Key, dict[int, Any]] = {}
         for key, digest in point.digests:
             what = "their random state" if key == RANDOM else repr(key[1])
             if key in others.apart and is_by_rank(point, key):
-                is_current = others.is_exact or (key, digest) in self._notes[rank].digests
-                is_known = len(others.values.get(key, ())) == len(self._notes)
+                is_current = others.is_exact or (key, digest) in self._reports[rank].digests
+                is_known = len(others.values.get(key, ())) == len(self._reports)
                 if not (is_current and is_known and can_travel(point, key)):
                     raise Unfit(f"the ranks differ in {what}, and it does not know the others'")
                 self._values[key] = {r: pickle.loads(v) for r, v in others.values[key].items()}
@@ -50,7 +50,7 @@ class Assembly:
             rank: by_rank.as_saved(
                 {n: self._values[k][rank] for n, k in apart.items() if k not in point.loaders}
             )
-            for rank in (range(1, len(self._notes)) if apart else ())
+            for rank in (range(1, len(self._reports)) if apart else ())
         }
         random = self._values.get(RANDOM) or {0: point.thaw(RANDOM).state}
         waiting = number, GRADIENTS
@@ -73,7 +73,7 @@ class Assembly:
         if draft := point.loaders.get(key):
             state = draft.make()
             if draft.is_by_rank:
-                carried = values or dict.fromkeys(self._notes, draft.carried)
+                carried = values or dict.fromkeys(self._reports, draft.carried)
                 state["carried"] = {rank: theirs for rank, theirs in carried.items() if theirs}
             return state
         if values is not None:
@@ -92,8 +92,8 @@ class Assembly:
         own, is_exact = self.point.meters[key], self._others.is_exact
         sums = {
             rank: then if is_exact else now
-            for rank, note in self._notes.items()
-            for theirs, then, now in note.meters
+            for rank, report in self._reports.items()
+            for theirs, then, now in report.meters
             if theirs == key
         }
         told = sums.get(self._rank)

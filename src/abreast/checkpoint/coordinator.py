@@ -23,7 +23,7 @@ from abreast.checkpoint.batch_requests import BatchRequests
 from abreast.checkpoint.gradients import Unapplied
 from abreast.checkpoint.omissions import name_omissions
 from abreast.checkpoint.places import Place
-from abreast.checkpoint.points import Note, Points
+from abreast.checkpoint.points import PointReport, Points
 from abreast.checkpoint.preemption import Preemption
 from abreast.checkpoint.rescue import Rescue
 from abreast.checkpoint.saver import Saver, Shared
@@ -93,11 +93,11 @@ class Coordinator:
 
     # What training calls.
 
-    def note(self) -> Note | None:
-        return self.points.note()
+    def point_report(self) -> PointReport | None:
+        return self.points.report()
 
-    def hear(self, notes: Gathered[Note]) -> None:
-        self.points.hear(notes)
+    def on_point_reports(self, reports: Gathered[PointReport]) -> None:
+        self.points.receive(reports)
 
     def after_batch(self, loader: Loader) -> None:
         """The script has asked `loader` for another batch, of which there may be none."""
@@ -107,7 +107,7 @@ class Coordinator:
             self._take_point(loader)
 
     def news(self) -> News | None:
-        """Return what the other ranks must hear before the next batch. It changes nothing."""
+        """Return what the other ranks must know before the next batch. It changes nothing."""
         if not self._savers or self._preemption is None:
             return None
         news = News(self._preemption.received)
@@ -133,9 +133,9 @@ class Coordinator:
         if self._is_beside_others(loader):
             self._take_point(loader)
         # The last step's reports have said whether any rank has news, so mostly there is no round.
-        heard = [] if is_quiet else self.scope.world.agree(_NEXT_BATCH, self.news()).values
+        received = [] if is_quiet else self.scope.world.agree(_NEXT_BATCH, self.news()).values
 
-        self._act(loader, [news for news in heard if news is not None])
+        self._act(loader, [news for news in received if news is not None])
 
     def loader_ran_out(self, loader: Loader) -> None:
         if not self.scope.alone:
@@ -244,16 +244,16 @@ class Coordinator:
             with self.rescue.lock:
                 pass
 
-    def _act(self, loader: Loader, heard: Sequence[News]) -> None:
+    def _act(self, loader: Loader, received: Sequence[News]) -> None:
         due = [n for n, saver in self._savers.items() if saver.schedule.is_due_by_steps(loader)]
-        if not (due or heard):
+        if not (due or received):
             return
-        if failure := next((news.failure for news in heard if news.failure), None):
+        if failure := next((news.failure for news in received if news.failure), None):
             for path in [path for path, told in self._failures.copy().items() if told == failure]:
                 del self._failures[path]
             raise CheckpointError(failure)
-        due += [number for news in heard for number in news.due]
-        cause = next((news.signal for news in heard if news.signal), None)
+        due += [number for news in received for number in news.due]
+        cause = next((news.signal for news in received if news.signal), None)
         chances = duties.chances(list(self._savers.values()), loader)
         if not (cause or any(self._savers.get(number) in chances for number in due)):
             return

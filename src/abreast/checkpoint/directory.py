@@ -88,7 +88,7 @@ class Directory:
             raise CheckpointError(
                 f"another job has taken over {self.path}, so {target.name} is not saved."
             )
-        layout.seal(draft, files, label)
+        layout.finish(draft, files, label)
         self._is_tidy = self.storage.commit(target.name, draft)
         self.abandon()
 

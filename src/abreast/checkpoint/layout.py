@@ -40,7 +40,7 @@ def write(folder: Place, entries: Mapping[str, Any]) -> dict[str, dict[str, Any]
     }
 
 
-def seal(folder: Place, files: Mapping[str, Any], label: Label) -> None:
+def finish(folder: Place, files: Mapping[str, Any], label: Label) -> None:
     write_manifest(folder, files, label, str(torch.__version__))
 
 

@@ -1,8 +1,9 @@
 """Take a restore point after each step, and learn what the other ranks have there.
 
-A rescue cannot ask them. So each step's report carries a `Note` on the point before it: digests
-that show whether the ranks' entries are equal, the values of those that are not, and meters' sums.
-The newest point has had no report yet. For it, what held one step earlier is taken to hold still.
+A rescue cannot ask them. So each step's report carries a `PointReport` on the point before it:
+digests that show whether the ranks' entries are equal, the values of those that are not, and
+meters' sums. The newest point has had no report yet. For it, what held one step earlier is taken
+to hold still.
 """
 
 from __future__ import annotations
@@ -48,28 +49,28 @@ class _Pace(NamedTuple):
 _SELDOM, _OFTEN = _Pace(2**16, 2**20), _Pace(2**20, 2**22)
 
 
-class Note(NamedTuple):
+class PointReport(NamedTuple):
     digests: tuple[tuple[Key, int], ...] = ()
     values: tuple[tuple[Key, bytes], ...] = ()
-    """Entries in which the ranks are known to differ, if they have changed since the last note."""
+    """Entries in which the ranks are known to differ, if they changed since the last report."""
     meters: tuple[tuple[Key, OwnSums, OwnSums], ...] = ()
     """The sums at the point, and now."""
     skips: int = 0
     """The steps that this rank would like to go without a point."""
     obstacle: str | None = None
     rescuer: tuple[str, tuple[tuple[int, str], ...]] | None = None
-    """In the first note, this rank's process, and the run of each checkpointer."""
+    """In the first report, this rank's process, and the run of each checkpointer."""
 
 
 class Others(NamedTuple):
     """What is known of all ranks at a point."""
 
-    notes: Gathered[Note]
+    reports: Gathered[PointReport]
     apart: frozenset[Key]
     """The entries in which they differ."""
     values: Mapping[Key, Mapping[int, bytes]]
     is_exact: bool = True
-    """False if the notes are those of the point before."""
+    """False if the reports are those of the point before."""
 
 
 def rescuers(size: int) -> list[int]:
@@ -98,9 +99,9 @@ class Points:
         self._known: Others | None = None
         self._apart: frozenset[Key] = frozenset()
         self._sent: dict[Key, int] = {}
-        self._note: Note | None = None
+        self._report: PointReport | None = None
         self._savers: Mapping[int, Saver] = {}
-        self._is_heard, self._skips = True, 0
+        self._is_exchanged, self._skips = True, 0
         self._costs = deque([0.0] * 4, maxlen=4)
         self._steps, self._taken_at = 0, time.monotonic()
         self._copied_at = -math.inf
@@ -115,7 +116,7 @@ class Points:
 
     @property
     def has_begun(self) -> bool:
-        return self._note is not None
+        return self._report is not None
 
     def before_optimizer_step(self) -> None:
         if self._rounds_at_update is None:
@@ -131,55 +132,55 @@ class Points:
         # A survivor would be stranded in that collective, as between a GAN's two optimizer steps.
         self._needs_copies |= self._rounds_at_update not in (None, self._scope.heartbeat.entered)
         self._rounds_at_update = None
-        if self._steps <= self._skips or not self._is_heard:
+        if self._steps <= self._skips or not self._is_exchanged:
             return
         began = time.monotonic()
         try:
-            if self._note is None:
+            if self._report is None:
                 require_whole(list(savers.values()))
             point = Point(self._scope, savers, loader, self._unapplied, self._freezer)
             self._examine(point)
-            note = self._write_note(point, began)
+            report = self._write_report(point, began)
         except Unfit as unfit:
-            note = Note(obstacle=str(unfit))
+            report = PointReport(obstacle=str(unfit))
             self.forget()
         else:
             self._hold(point)
-        self._note, self._is_heard, self._steps, self._taken_at = note, False, 0, began
+        self._report, self._is_exchanged, self._steps, self._taken_at = report, False, 0, began
         if self._scope.size == 1:
-            self.hear(Gathered([note], [range(1)]))
+            self.receive(Gathered([report], [range(1)]))
 
-    def note(self) -> Note | None:
+    def report(self) -> PointReport | None:
         """Return what rides in a step's report."""
-        if (note := self._note) is None or self.obstacle is not None or self._scope.size == 1:
+        if (report := self._report) is None or self.obstacle is not None or self._scope.size == 1:
             return None
-        if not note.meters:
-            return note
-        now = [(key, then, self._thing(key)) for key, then, _ in note.meters]
-        return note._replace(meters=tuple([(k, a, m.own_sums() if m else a) for k, a, m in now]))
+        if not report.meters:
+            return report
+        now = [(key, then, self._thing(key)) for key, then, _ in report.meters]
+        return report._replace(meters=tuple([(k, a, m.own_sums() if m else a) for k, a, m in now]))
 
-    def hear(self, notes: Gathered[Note]) -> None:
-        """Take in all ranks' notes."""
-        if self._is_heard or self._note is None:  # It is a step's second report.
-            self._known = self._known and self._known._replace(notes=notes)
+    def receive(self, reports: Gathered[PointReport]) -> None:
+        """Take in all ranks' reports."""
+        if self._is_exchanged or self._report is None:  # It is a step's second report.
+            self._known = self._known and self._known._replace(reports=reports)
             return
-        self._is_heard, first = True, notes.values[0]
-        self._skips = max(note.skips for note in notes.values)
-        self.obstacle = next(filter(None, (note.obstacle for note in notes.values)), None)
+        self._is_exchanged, first = True, reports.values[0]
+        self._skips = max(report.skips for report in reports.values)
+        self.obstacle = next(filter(None, (report.obstacle for report in reports.values)), None)
         if self.obstacle is not None:
             self.forget()
             return
         apart = frozenset(
             key
-            for note in notes.values
-            if note.digests != first.digests
-            for key, _ in {*note.digests} ^ {*first.digests}
+            for report in reports.values
+            if report.digests != first.digests
+            for key, _ in {*report.digests} ^ {*first.digests}
         )
         self._apart |= apart
         values = self._known.values if self._known else {}
-        if any(note.values or note.rescuer for note in notes.values):
-            values = self._read(notes.by_rank(), values)
-        self._known = Others(notes, apart, values)
+        if any(report.values or report.rescuer for report in reports.values):
+            values = self._read(reports.by_rank(), values)
+        self._known = Others(reports, apart, values)
         if held := self._held:
             held[next(reversed(held))] = self._known
 
@@ -223,7 +224,7 @@ class Points:
                         "rank. Keep it in a meter, or as a Python number"
                     )
 
-    def _write_note(self, point: Point, began: float) -> Note:
+    def _write_report(self, point: Point, began: float) -> PointReport:
         values = []
         for key, digest in point.digests if self._apart else ():
             if key in self._apart and can_travel(point, key) and self._sent.get(key) != digest:
@@ -236,7 +237,7 @@ class Points:
         self._costs.append(time.monotonic() - began)
         allowed = max(_FREE_SECONDS, _SHARE_OF_A_STEP * (began - self._taken_at) / self._steps)
         skips = max(0, math.ceil(min(self._costs) / allowed) - 1)
-        return Note(point.digests, tuple(values), meters, skips, None, rescuer)
+        return PointReport(point.digests, tuple(values), meters, skips, None, rescuer)
 
     def _hold(self, point: Point) -> None:
         size, now = point.large_bytes, time.monotonic()
@@ -252,15 +253,15 @@ class Points:
         self._held = dict([*copies[-1:], (point, None)])
 
     def _read(
-        self, notes: Mapping[int, Note], values: Mapping[Key, Mapping[int, bytes]]
+        self, reports: Mapping[int, PointReport], values: Mapping[Key, Mapping[int, bytes]]
     ) -> dict[Key, dict[int, bytes]]:
         merged = {key: dict(by_rank) for key, by_rank in values.items()}
-        for rank, note in notes.items():
-            for key, value in note.values:
+        for rank, report in reports.items():
+            for key, value in report.values:
                 merged.setdefault(key, {})[rank] = value
-            if note.rescuer is not None:
-                self.processes[rank] = note.rescuer[0]
-                self.runs |= note.rescuer[1] if rank == 0 else ()
+            if report.rescuer is not None:
+                self.processes[rank] = report.rescuer[0]
+                self.runs |= report.rescuer[1] if rank == 0 else ()
         return merged
 
 

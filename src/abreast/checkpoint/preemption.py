@@ -55,7 +55,7 @@ class Preemption:
         os.set_blocking(self._pipe, False)
         threading.Thread(target=self._watch, args=[read], name="abreast grace", daemon=True).start()
         for number in SIGNALS:
-            if (earlier := signal.signal(number, self._hear)) != self._hear:
+            if (earlier := signal.signal(number, self._on_signal)) != self._on_signal:
                 self._earlier[number] = earlier
         # Python's handlers wait for a call into C to end, which a stuck one never does.
         taken = signal.set_wakeup_fd(self._pipe, warn_on_full_buffer=False)
@@ -98,10 +98,10 @@ class Preemption:
 
     def _give_back(self) -> None:
         for number, earlier in self._earlier.items():
-            if signal.getsignal(number) == self._hear:
+            if signal.getsignal(number) == self._on_signal:
                 signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
-    def _hear(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self.received = number
         if self._pipe is not None:
             with suppress(OSError):
@@ -127,10 +127,10 @@ class Preemption:
 
     def _watch(self, read: int) -> None:
         with open(read, "rb", buffering=0) as pipe:
-            while heard := pipe.read(1):
+            while received := pipe.read(1):
                 # The user may have taken the signal over since.
-                if heard[0] in SIGNALS and signal.getsignal(heard[0]) == self._hear:
-                    self._count_down(heard[0])
+                if received[0] in SIGNALS and signal.getsignal(received[0]) == self._on_signal:
+                    self._count_down(received[0])
 
     def _count_down(self, number: int) -> None:
         deadline, ticks_left = time.monotonic() + self._grace, _TICKS_AFTER_A_VERDICT

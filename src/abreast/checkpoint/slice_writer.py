@@ -26,7 +26,7 @@ from abreast.checkpoint import layout
 from abreast.checkpoint.directory import StillInUse
 from abreast.checkpoint.manifest import slices_file
 from abreast.checkpoint.places import Place
-from abreast.checkpoint.slices import Cut, shape_of
+from abreast.checkpoint.slices import Slices, shape_of
 from abreast.checkpoint.storage import NEW
 from abreast.checkpoint.writer import Job, Writer
 from abreast.comm import objects
@@ -55,7 +55,7 @@ class SliceWriters:
         self._shared: set[Place] = set()
         """The directories in which all ranks can write."""
 
-    def job_for(self, call: Call, directory: Place, cut: Cut) -> SliceJob:
+    def job_for(self, call: Call, directory: Place, sliced: Slices) -> SliceJob:
         """A collective. No write may be under way in the directory."""
         scope = self._scope
         token = objects.broadcast(scope.world, call, secrets.token_hex(8))
@@ -66,9 +66,9 @@ class SliceWriters:
             self._shared.add(directory)
         if directory in self._shared:
             return SliceJob(
-                scope, mailbox, {scope.rank: cut.own}, range(1, scope.size), cut.is_finite
+                scope, mailbox, {scope.rank: sliced.own}, range(1, scope.size), sliced.is_finite
             )
-        return SliceJob(scope, mailbox, _gather(scope, cut), range(0), cut.is_finite)
+        return SliceJob(scope, mailbox, _gather(scope, sliced), range(0), sliced.is_finite)
 
     def start(self, job: SliceJob) -> None:
         """Call it on every rank, as rank 0 starts the write. This sends no message."""
@@ -246,17 +246,17 @@ def _all_can_write(scope: Scope, call: Call, mailbox: _Mailbox) -> bool:
     return is_shared
 
 
-def _gather(scope: Scope, cut: Cut) -> dict[int, dict[str, Tensor]]:
+def _gather(scope: Scope, sliced: Slices) -> dict[int, dict[str, Tensor]]:
     """Return all ranks' slices on rank 0."""
-    gathered = {0: cut.own} if scope.rank == 0 else {}
+    gathered = {0: sliced.own} if scope.rank == 0 else {}
     for rank in range(1, scope.size):
-        theirs: Mapping[str, Tensor] = cut.own if rank == scope.rank else {}
+        theirs: Mapping[str, Tensor] = sliced.own if rank == scope.rank else {}
         if scope.rank == 0:
             theirs = gathered[rank] = {
                 str(number): torch.empty(shape_of(listed["box"]), dtype=dtype, device="cpu")
-                for listed in cut.listing["files"][slices_file(rank)]
+                for listed in sliced.listing["files"][slices_file(rank)]
                 for number in listed["numbers"][:1]
-                for dtype in [cut.listing["tensors"][number]["dtype"]]
+                for dtype in [sliced.listing["tensors"][number]["dtype"]]
             }
         rows = [_bytes(tensor.cpu()) for tensor in theirs.values()]
         nothing = [[torch.empty(0, dtype=torch.uint8, device="cpu")]] * scope.size

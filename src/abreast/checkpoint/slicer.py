@@ -49,13 +49,13 @@ class Slicer:
         if not slices.is_divided(list((self._state.things() or {}).values())):
             return None
         watched = (local(p) for p in self._sharded() if id(p) not in self._never_finite)
-        if (cut := slices.cut(self._scope, call, states, are_finite(watched))) is None:
+        if (sliced := slices.extract(self._scope, call, states, are_finite(watched))) is None:
             return None
         run_on_main(self._scope, call, lambda: writer.finish() if writer else None)
-        states[layout.OWN]["slices"] = cut.listing
+        states[layout.OWN]["slices"] = sliced.listing
         if copy:
-            cut = cut._replace(own=self._stage.prepare(cut.own, copy=True).entries)
-        job = self._writers.job_for(call, directory, cut)
+            sliced = sliced._replace(own=self._stage.prepare(sliced.own, copy=True).entries)
+        job = self._writers.job_for(call, directory, sliced)
         if copy:
             self._staged = job
         return job

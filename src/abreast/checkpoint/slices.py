@@ -28,8 +28,8 @@ MARK = "_abreast_sliced"
 Index = dict[str, Any]
 
 
-class Cut(NamedTuple):
-    """What `cut` has taken out of a state."""
+class Slices(NamedTuple):
+    """What `extract` has taken out of a state."""
 
     listing: Index
     own: dict[str, Tensor]
@@ -74,7 +74,7 @@ def replace(value: Any, like: Any, change: Callable[[Any, Any], Any], *outer: in
     return value
 
 
-def cut(scope: Scope, call: Call, states: dict[str, Any], is_finite: bool) -> Cut | None:
+def extract(scope: Scope, call: Call, states: dict[str, Any], is_finite: bool) -> Slices | None:
     """Leave marks in `states`. This is a collective. `is_finite` is about this rank's slices."""
     found: list[Slice] = []
 
@@ -95,12 +95,12 @@ def cut(scope: Scope, call: Call, states: dict[str, Any], is_finite: bool) -> Cu
         if s.values is not None and s.values.numel()
     }
     told = call._replace(facts=(("sharded tensors", str(tensors)),))
-    answers = objects.all_gather(scope.world, told, (held, is_finite))
+    gathered = objects.all_gather(scope.world, told, (held, is_finite))
     if not found:
         return None
 
     files, written = {}, set()
-    for rank, (theirs, _) in enumerate(answers):
+    for rank, (theirs, _) in enumerate(gathered):
         listed: dict[int, dict[str, Any]] = {}
         for number, (box, source) in theirs.items():
             if (number, box) not in written:  # Several ranks may hold the same slice.
@@ -109,7 +109,7 @@ def cut(scope: Scope, call: Call, states: dict[str, Any], is_finite: bool) -> Cu
         files[slices_file(rank)] = list(listed.values())
     numbers = [listed["numbers"][0] for listed in files[slices_file(scope.rank)]]
     own = {str(n): values for n in numbers if (values := found[n].values) is not None}
-    return Cut({"tensors": tensors, "files": files}, own, all(finite for _, finite in answers))
+    return Slices({"tensors": tensors, "files": files}, own, all(finite for _, finite in gathered))
 
 
 def shape_of(box: Iterable[tuple[int, int]]) -> list[int]:

@@ -123,11 +123,11 @@ def _watched(read: Callable[[], Any]) -> tuple[Any, bool]:
         return read(), False
     names: set[str] = set()
 
-    def note(frame: FrameType, event: str, argument: object) -> None:
+    def record(frame: FrameType, event: str, argument: object) -> None:
         if event == "call":
             names.update(frame.f_code.co_names)
 
-    sys.setprofile(note)
+    sys.setprofile(record)
     try:
         return read(), not names.isdisjoint(_READS_A_GENERATOR)
     finally:

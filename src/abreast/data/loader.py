@@ -415,14 +415,14 @@ class Loader:
         group, listings = self._scope.world, {}
         if group.size > 1 and not self._has_one_order:
             listings = listings_in(self._source.dataset)
-        answers = group.agree(
+        gathered = group.agree(
             call, (proposal, listings, self._balances and self._source.prefetched)
         )
-        require_one_order(name, answers.select(itemgetter(1)))
+        require_one_order(name, gathered.select(itemgetter(1)))
         self._has_one_order |= group.size > 1
-        prefetched = max(theirs for _, _, theirs in answers.values)
+        prefetched = max(theirs for _, _, theirs in gathered.values)
         self._lag = prefetched + 2 if prefetched else 1  # One more may be on its way to the device.
-        return answers.values[0][0]
+        return gathered.values[0][0]
 
     def _warn_of_idle_ranks(self, first: Dealt | None = None) -> None:
         """With `max_tokens`, only a batch shows how many pieces there are."""

@@ -145,9 +145,9 @@ class Mapper:
                 length = len(items) if content is items else start + len(numbers)
                 call = Call(name, (("len(items)", str(length)),), _SAME_ITEMS)
                 is_new = scope.size > 1 and (content is not items or not start)
-                answers = scope.world.agree(call, (seed, listings_in(content) if is_new else {}))
-                require_one_order(name, answers.select(itemgetter(1)))
-                key = derive(answers.values[0][0], Purpose.MAP)
+                gathered = scope.world.agree(call, (seed, listings_in(content) if is_new else {}))
+                require_one_order(name, gathered.select(itemgetter(1)))
+                key = derive(gathered.values[0][0], Purpose.MAP)
                 progress.begin("map", done, length if content is items else None)
                 counter, own = f"map/{scope.heartbeat.entered}", []
                 with Snapshot(scope.device), scope.serving():

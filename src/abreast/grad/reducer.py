@@ -221,7 +221,7 @@ class Reducer:
             group.all_reduce_in_order([p.row for p in packed[: len(work.terms)]], row, order)
         elif group.arena and work.check and row.is_cpu and not work.keeps_equals:
             outcome = group.watched(group.arena.checked_reduce, row, row, op, scale, True)
-            _note(work, bucket, outcome)
+            _record(work, bucket, outcome)
         else:
             group.all_reduce(None, row, row, op, scale)
         return packed[0]
@@ -235,7 +235,7 @@ class Reducer:
         if outcome is None:
             return False
         if outcome:
-            _note(work, bucket, outcome)
+            _record(work, bucket, outcome)
         if packed:
             bucket.unpack(packed, divisor, sums)
         else:
@@ -343,7 +343,7 @@ def _order(subtrees: Sequence[Sequence[Subtree]], scale: float) -> Order:
     return Order(tuple(map(len, subtrees)), combine)
 
 
-def _note(work: Reduction, bucket: Bucket | RowBucket, outcome: int) -> None:
+def _record(work: Reduction, bucket: Bucket | RowBucket, outcome: int) -> None:
     """Take in what the arena saw on the way."""
     work.is_finite &= not outcome & NOT_FINITE
     if outcome & NOT_FINITE_HERE:

@@ -68,9 +68,9 @@ def additions(subtrees: tuple[Subtree, ...]) -> list[tuple[int, int]]:
     """
     pairs = []
 
-    def note(left: int, right: int) -> int:
+    def record(left: int, right: int) -> int:
         pairs.append((left, right))
         return left
 
-    fold(((subtree, place) for place, subtree in enumerate(subtrees)), note)
+    fold(((subtree, place) for place, subtree in enumerate(subtrees)), record)
     return pairs

@@ -190,7 +190,7 @@ class Supervisor:
                 return write
 
             near, far = (end.detach() for end in socket.socketpair())
-            own = connect(partial(self._hear, number), near, far)
+            own = connect(partial(self._on_message, number), near, far)
             stdout, stderr = connect(out.feed, *os.pipe()), connect(err.feed, *os.pipe())
             arguments = [str(own), *self._task]
             process = self._start(
@@ -264,7 +264,7 @@ class Supervisor:
             if not self._read(0):
                 return
 
-    def _hear(self, number: int, data: bytes) -> None:
+    def _on_message(self, number: int, data: bytes) -> None:
         rank = self.ranks[number]
         rank.received += data
         for topic, content in link.take_messages(rank.received):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dis
 import gc
+import inspect
 import secrets
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import compress
 from multiprocessing import connection
 from types import FrameType
@@ -39,6 +40,36 @@ def is_looping(frame: FrameType | None) -> bool:
 
 def _instruction(frame: FrameType | None) -> str | None:
     return frame and dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def reads_argument(function: Any, position: int) -> bool:
+    """Say whether `function` ever looks at the argument in this position.
+
+    Lightning hands every hook the batch and the outputs. To gather them for hooks that ignore them,
+    as the progress bar does, would cost more than the step.
+    """
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return True
+    position += inspect.ismethod(function)
+    name = code.co_varnames[min(position, code.co_argcount + code.co_kwonlyargcount)]
+    loaded = (i.argval for i in dis.get_instructions(code) if "LOAD_FAST" in i.opname)
+    return name in code.co_cellvars or any(
+        name in (names if isinstance(names, tuple) else (names,)) for names in loaded
+    )
+
+
+def attributes_added_to(function: Callable[..., Any]) -> Iterator[str]:
+    """Yield the attributes to which `function` applies `+=`.
+
+    By its values alone, a sum over one rank's pieces looks like an attribute that is just set.
+    """
+    is_sum = False
+    for instruction in dis.get_instructions(inspect.unwrap(function)):
+        if is_sum and instruction.opname == "STORE_ATTR":
+            yield instruction.argval
+        if instruction.opname not in ("SWAP", "ROT_TWO", "EXTENDED_ARG"):
+            is_sum = instruction.argrepr == "+=" or instruction.opname == "INPLACE_ADD"
 
 
 def argument_of_caller(function: Callable[..., Any], name: str) -> Any:

@@ -53,11 +53,11 @@ def shard_model(
     )
     draws = not problem and filler.may_draw
     seed = int(torch.randint(2**62, (), device="cpu")) if draws else 0
-    answers = group.agree(Call(NAME, facts, _SAME_MODEL), (seed, problem))
-    if problems := answers.select(lambda answer: answer[1]).by_rank():
+    gathered = group.agree(Call(NAME, facts, _SAME_MODEL), (seed, problem))
+    if problems := gathered.select(lambda pair: pair[1]).by_rank():
         where = "" if len(problems) == scope.size else f"on {name_ranks(problems)}, "
         raise ConfigError(where + next(iter(problems.values())))
-    filler.seed, shards = answers.values[0][0], expect_shards()
+    filler.seed, shards = gathered.values[0][0], expect_shards()
 
     weights = {id(w.get()): w for unit in root.walk() for w in unit.weights}
     entries = _entries_of_optimizers(weights)

@@ -13,7 +13,7 @@ from abreast.step.means import Means
 
 class Report(NamedTuple):
     """In a steady step it is the same on all ranks, and from one step to the next. So it costs
-    no pickling, and its size does not grow with the number of ranks. Only `pace` and `note`
+    no pickling, and its size does not grow with the number of ranks. Only `pace` and `point`
     vary."""
 
     offer: Offer = Offer()
@@ -34,7 +34,7 @@ class Report(NamedTuple):
     changed_buffers: tuple[Key, ...] = ()
     has_news: bool = False
     """Whether the checkpoint coordinator has something to say, such as a request to stop."""
-    note: object = None
+    point: object = None
     """What the coordinator needs the others to know, should they have to rescue the run."""
     pace: float = 0.0
     """With `balance`, the seconds that this rank takes for one unit of cost."""

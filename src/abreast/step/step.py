@@ -76,9 +76,9 @@ class Context:
     """Asks the checkpoint coordinator what it has to tell the other ranks."""
     shards: Shards | None = None
     """The sharded models, once there is one."""
-    note: Callable[[], object] | None = None
-    hear: Callable[[Gathered[Any]], object] = bool
-    """The coordinator's note rides in the report, and it hears all ranks'."""
+    point_report: Callable[[], object] | None = None
+    on_point_reports: Callable[[Gathered[Any]], object] = bool
+    """What the coordinator says of its restore point rides in the report. It gets all ranks'."""
     is_quiet: bool = False
     """Whether a step has ended since the last batch, and no rank had news then."""
 
@@ -439,13 +439,13 @@ class Step:
         timer = self.loop.timer if self.loop and not report.left_at else None
         if timer is not None and self.loop:
             report = report._replace(pace=timer.stop(self.loop.cost))
-        if context.note and (note := context.note()):
-            report = report._replace(note=note)
+        if context.point_report and (point := context.point_report()):
+            report = report._replace(point=point)
         reports = self._group.agree_looking_on(call, report, count, attach)
         summary = summarise(reports.values) if reports.values[1:] else report
         context.is_quiet = not (summary.has_news or summary.left_at)
-        if summary.note:
-            context.hear(reports.select(attrgetter("note")))
+        if summary.point:
+            context.on_point_reports(reports.select(attrgetter("point")))
         if timer is not None and not summary.left_at:
             timer.update(reports.select(attrgetter("pace")).by_rank())
         return reports, summary

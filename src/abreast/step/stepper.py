@@ -47,10 +47,10 @@ class Follower(Protocol):
     def before_batch(self, loader: Any, is_quiet: bool) -> None:
         """With `is_quiet`, the last step's reports have shown that no rank has news."""
 
-    def note(self) -> object:
+    def point_report(self) -> object:
         """Return what rides in every step's report."""
 
-    def hear(self, notes: Any) -> None: ...
+    def on_point_reports(self, reports: Any) -> None: ...
 
     def after_batch(self, loader: Any) -> None: ...
 
@@ -88,7 +88,8 @@ class Stepper:
 
     def follow_with(self, follower: Follower) -> None:
         self._follower, self._context.news = follower, follower.news
-        self._context.note, self._context.hear = follower.note, follower.hear
+        self._context.point_report = follower.point_report
+        self._context.on_point_reports = follower.on_point_reports
         self._guard.then = follower.before_optimizer_step
 
     @property

@@ -5,7 +5,6 @@ That is its calls of `self.log`, and what it appends to the module's lists.
 
 from __future__ import annotations
 
-import dis
 import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +29,7 @@ from abreast.integrations.lightning.combining import (
 )
 from abreast.integrations.lightning.metrics import Metrics
 from abreast.nested import map_leaves
+from abreast.runtime.introspection import attributes_added_to
 from abreast.runtime.torch_private import gradient_version
 
 _OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
@@ -145,18 +145,9 @@ class Recorder:
 
 def _added_to(kind: type) -> set[str]:
     """Return the attributes to which the user's methods apply `+=`."""
-    names = set()
-    for base in kind.__mro__:
-        if base in LightningModule.__mro__:
-            continue
-        for function in filter(inspect.isfunction, vars(base).values()):
-            is_sum = False
-            for instruction in dis.get_instructions(inspect.unwrap(function)):
-                if is_sum and instruction.opname == "STORE_ATTR":
-                    names.add(instruction.argval)
-                if instruction.opname not in ("SWAP", "ROT_TWO", "EXTENDED_ARG"):
-                    is_sum = instruction.argrepr == "+=" or instruction.opname == "INPLACE_ADD"
-    return names
+    own = [base for base in kind.__mro__ if base not in LightningModule.__mro__]
+    methods = [x for base in own for x in vars(base).values() if inspect.isfunction(x)]
+    return {name for method in methods for name in attributes_added_to(method)}
 
 
 def _counter_refusal(name: str) -> ConfigError:

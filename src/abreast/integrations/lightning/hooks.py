@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dis
-import inspect
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from abreast.errors import ConfigError
 from abreast.nested import flatten
+from abreast.runtime.introspection import reads_argument
 from abreast.runtime.torch_private import gradient_version
 from abreast.world import World
 
@@ -35,22 +34,9 @@ def _own_wants(module: Any, callbacks: Iterable[Any], stage: str) -> Wants:
     batch = outputs = False
     for owner, skipped in [(module, 0), *((callback, 2) for callback in callbacks)]:
         start, end = (getattr(owner, f"on_{stage}_batch_{moment}") for moment in ("start", "end"))
-        batch |= _reads(start, skipped) or _reads(end, skipped + 1)
-        outputs |= _reads(end, skipped)
+        batch |= reads_argument(start, skipped) or reads_argument(end, skipped + 1)
+        outputs |= reads_argument(end, skipped)
     return Wants(batch, outputs)
-
-
-def _reads(hook: Any, position: int) -> bool:
-    """Say whether a function ever looks at the argument in this position."""
-    code = getattr(inspect.unwrap(hook), "__code__", None)
-    if code is None:
-        return True
-    position += inspect.ismethod(hook)
-    name = code.co_varnames[min(position, code.co_argcount + code.co_kwonlyargcount)]
-    loaded = (i.argval for i in dis.get_instructions(code) if "LOAD_FAST" in i.opname)
-    return name in code.co_cellvars or any(
-        name in (names if isinstance(names, tuple) else (names,)) for names in loaded
-    )
 
 
 def blank(rows: int) -> Tensor:
@@ -58,7 +44,7 @@ def blank(rows: int) -> Tensor:
     return torch.empty(rows, 0, device="cpu")
 
 
-class Seal:
+class ChangeGuard:
     """Notices a hook's change to the batch, which the step would never see."""
 
     def __init__(self, batch: Any) -> None:

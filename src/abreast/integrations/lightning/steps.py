@@ -71,14 +71,14 @@ class Steps:
             shown = joined(pairs, "the batch")
         else:
             shown = hooks.blank(batch.size)
-        self._seal = hooks.Seal(shown)
+        self._guard = hooks.ChangeGuard(shown)
         return shown
 
     # Training
 
     def train(self, step: Callable[[Any], Any], full_size: int | None) -> Any:
         """Run the forward and backward passes, and keep the gradient until `add_gradients`."""
-        self._seal.check("train")
+        self._guard.check("train")
         # Lightning clears `.grad` between its forward and its backward pass, and so after ours.
         parameters = list(self._module.parameters())
         earlier = [parameter.grad for parameter in parameters]
@@ -152,7 +152,7 @@ class Steps:
 
     def repeat(self, stage: str) -> Any:
         """Do on this rank what the step did where it ran, and return its output."""
-        self._seal.check(stage)
+        self._guard.check(stage)
         self._recorder.repeat([self._at_hand.effects], None)
         return self._at_hand.output
 
