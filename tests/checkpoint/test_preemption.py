@@ -13,7 +13,16 @@ import torch
 
 import abreast
 from harness import ABREAST, Job, both_transports, failure, launch, run, script
-from tests.checkpoint.runs import stopped, train, unbroken, visible
+from tests.checkpoint.runs import (
+    ROWS,
+    build,
+    plain_weights,
+    step_on,
+    stopped,
+    train,
+    unbroken,
+    visible,
+)
 
 
 def signal_self(number=signal.SIGTERM):
@@ -223,3 +232,27 @@ def test_sigterm_to_torchrun_saves(tmp_path):
         assert job.end() != 0
     step = assert_one_true_checkpoint(tmp_path / "a")
     assert f"stopping for SIGTERM: step {step} is saved" in "\n".join(job.lines)
+
+
+@pytest.mark.parametrize("stops", [[9], [6, 8], [7, 15]], ids=str)
+def test_a_script_that_saves_between_passes_goes_on_from_its_own_save(tmp_path, stops):
+    def run(stop):
+        (world, state), progress = build(), {"passes": 0}
+        del state["train"]
+        saver = world.checkpointer(tmp_path, {**state, "progress": progress})
+        saver.restore()
+        while progress["passes"] < 3:
+            for step, batch in enumerate(world.loader(ROWS, 2), 6 * progress["passes"] + 1):
+                step_on(state, batch)
+                if step == stop:
+                    signal_self()
+            progress["passes"] += 1
+            saver.save()
+        return state["model"].weight.detach()
+
+    for stop in stops:
+        stopped(run, stop, n=2)
+    (weights,) = launch(run, None, n=1)
+    torch.testing.assert_close(weights, plain_weights(18), rtol=0, atol=1e-11)
+    newer = torch.load(tmp_path / "interrupted/model.pt", weights_only=True)["weight"]
+    torch.testing.assert_close(newer, plain_weights(stops[-1] + 1), rtol=0, atol=1e-11)

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from abreast import settings
 from abreast.checkpoint import duties
 from abreast.checkpoint.batch_requests import BatchRequests
+from abreast.checkpoint.duties import Duty
 from abreast.checkpoint.gradients import Unapplied
 from abreast.checkpoint.omissions import name_omissions
 from abreast.checkpoint.places import Place
@@ -43,6 +44,11 @@ from abreast.step.stepper import Stepper
 _GRACE = 20.0
 _NEXT_BATCH = Call("the checkpointer, in `for batch in loader`")
 _ENLIST = Call("world.checkpointer(...)")
+_ASIDE = "interrupted"
+_SAVED_ASIDE = (
+    "the run will go on from the script's last `save()`, since its training loader is not in the "
+    "state. The newer weights are in {}"
+)
 
 
 class News(NamedTuple):
@@ -85,6 +91,7 @@ class Coordinator:
             self._saving,
             self._stepper.compare_replicas,
             self._slice_writers,
+            self._is_in_a_pass,
         )
 
     @cached_property
@@ -232,6 +239,9 @@ class Coordinator:
         others = (x for saver in self._savers.values() for x in saver.state.loaders())
         return any(x is not loader and x.tracker.is_iterating for x in others)
 
+    def _is_in_a_pass(self) -> bool:
+        return any(x.tracker.is_iterating and x.tracker.pass_has_trained for x in self._loaders)
+
     def _take_point(self, loader: Loader) -> None:
         if not (self._is_between_steps and loader.tracker.pass_has_trained):
             return
@@ -278,12 +288,11 @@ class Coordinator:
         savers = list(self._savers.values())
         if any(saver.schedule.is_in_a_step_around(loader) for saver in savers):
             return
-        own = [(saver.is_safe(), duties.only_reads(saver, savers)) for saver in savers]
-        told = dict(
-            zip(savers, objects.all_gather(self.scope.world, _NEXT_BATCH, own)[0], strict=True)
-        )
-        moved = [saver for saver in savers if not told[saver][1] and saver.has_moved(_NEXT_BATCH)]
-        unsaved = [saver for saver in moved if not told[saver][0]]
+        own = [duties.on_a_signal(saver, savers) for saver in savers]
+        agreed = objects.all_gather(self.scope.world, _NEXT_BATCH, own)[0]
+        duty = dict(zip(savers, agreed, strict=True))
+        moved = [s for s in savers if duty[s] is not Duty.NONE and s.has_moved(_NEXT_BATCH)]
+        unsaved = [saver for saver in moved if duty[saver] is Duty.SAVE]
         elsewhere = [saver for saver in unsaved if saver not in chances]
         if elsewhere and not any(saver in chances for saver in moved):
             return
@@ -293,15 +302,21 @@ class Coordinator:
                 saver.hold(_NEXT_BATCH, loader, is_for_a_signal=True)
             return
         with self._preemption.put_off():
+            reports = []
             for saver in moved:
+                if duty[saver] is Duty.SAVE_ASIDE:
+                    folder = saver.save(_NEXT_BATCH, _ASIDE, at_a_batch=True)
+                    reports.append(_SAVED_ASIDE.format(folder))
+                    continue
                 if saver in needed:
                     saver.save(_NEXT_BATCH, None, at_a_batch=True)
-                elif saver not in unsaved:
+                elif saver in unsaved:
+                    continue
+                else:
                     saver.wait(_NEXT_BATCH)
+                reports.append(f"{saver.last_saved} is saved in {saver.directory}")
             if self.scope.rank == 0:
-                saved = [saver for saver in moved if saver in needed or saver not in unsaved]
-                reports = [f"{saver.last_saved} is saved in {saver.directory}" for saver in saved]
-                link.tell("saved", (bool(saved), ""))
+                link.tell("saved", (bool(reports), ""))
                 for report in reports or ["there is nothing new to save"]:
                     say(f"stopping for {cause.name}: {report}.")
             self._preemption.answer()

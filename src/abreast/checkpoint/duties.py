@@ -6,12 +6,22 @@ Savers come in the order in which they were made.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import Enum
 
 from torch.optim import Optimizer
 
 from abreast.checkpoint.saver import Saver
 from abreast.checkpoint.schedule import Chance
 from abreast.data.loader import Loader
+
+
+class Duty(Enum):
+    NONE = "none"
+    WAIT = "wait"
+    """For the last checkpoint, which is enough."""
+    SAVE = "save"
+    SAVE_ASIDE = "save aside"
+    """Under a name, which a bare `restore()` passes over."""
 
 
 def chances(savers: Sequence[Saver], loader: Loader) -> dict[Saver, Chance]:
@@ -72,6 +82,28 @@ def only_reads(saver: Saver, savers: Sequence[Saver]) -> bool:
         for other in savers
         if other is not saver and other.state.shares_parameters(saver.state)
     )
+
+
+def on_a_signal(saver: Saver, savers: Sequence[Saver]) -> Duty:
+    """Return what `saver` must do if its state has moved. Rank 0's answer counts."""
+    if only_reads(saver, savers):
+        return Duty.NONE
+    if saver.is_safe():
+        return Duty.WAIT
+    if _goes_on_from_own_save(saver, savers):
+        return Duty.SAVE_ASIDE if saver.schedule.has_been_stepped() else Duty.WAIT
+    return Duty.SAVE
+
+
+def _goes_on_from_own_save(saver: Saver, savers: Sequence[Saver]) -> bool:
+    """Say whether the script saves between passes over a loader whose place nobody saves.
+
+    So does an RL loop, which makes a loader in each iteration. From a batch it could not go on: it
+    would begin the pass again, with weights that have had some of it.
+    """
+    is_placeless = not any(other.state.has_loader for other in savers)
+    is_by_hand = saver.schedule.every is None and saver.saves_between_passes
+    return is_placeless and is_by_hand and saver.state.has_optimizer
 
 
 def is_starting(saver: Saver, optimizer: Optimizer) -> bool:

@@ -63,6 +63,8 @@ class Shared(NamedTuple):
     """Announces a pause for a checkpoint, and lets nothing cut it short."""
     compare_replicas: Callable[[str], None]
     slice_writers: SliceWriters
+    is_in_a_pass: Callable[[], bool]
+    """Says whether a loader that trains is under way, in a state or not."""
 
 
 class _Held(NamedTuple):
@@ -96,6 +98,8 @@ class Saver:
         self.has_saved = self.has_restored = self.has_borrowed = self.began_afresh = False
         """To borrow is to restore by name, or only some of the entries."""
         self.has_saved_by_itself = False
+        self.saves_between_passes = False
+        """Whether the script's own last save came with no training loader under way."""
         self.last_saved = "the run"
         """Names the newest unnamed checkpoint, for a message."""
         self.run = secrets.token_hex(8)
@@ -160,6 +164,8 @@ class Saver:
     def save(self, call: Call, name: str | None, *, at_a_batch: bool = False) -> Place | str:
         """Return the checkpoint's folder once it is durable."""
         self.commit()
+        if name is None and not at_a_batch:
+            self.saves_between_passes = not self._shared.is_in_a_pass()
         # The stage may be in use, for a checkpoint that is held back.
         stage = self._stage if self._held is None else Stage()
         folder: Place | str = self._take(call, name, stage, at_a_batch, False, Writer.write)
@@ -261,6 +267,7 @@ class Saver:
             in_epoch = leader is not None and leader.tracker.to_save().place.position > 0
             states[layout.OWN] |= {
                 "in_epoch": at_a_batch or in_epoch or random is not None,
+                "between_passes": self.saves_between_passes,
                 "leader": leader and self.state.name_of(leader),
                 "random": generators.collect(
                     scope, call, random or randomness.export_state(scope.device)
@@ -320,6 +327,7 @@ class Saver:
         if resumes or name is not None:
             self.run = label.run if resumes else secrets.token_hex(8)
         self.has_restored, self.has_borrowed = True, not resumes
+        self.saves_between_passes = resumes and own.get("between_passes", False)
         self._has_tried_restoring |= name is None
         self.start_over()
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import cache, reduce
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -241,14 +241,13 @@ def is_view(tensor: Tensor) -> bool:
 
 def distribute_like(distributed: Any, own: Tensor) -> Tensor:
     """Return a DTensor that is divided as `distributed` is, of which this rank holds `own`."""
-    result: Tensor
     kind, spec = type(distributed), getattr(distributed, "_spec", None)
     if spec is not None and own.dtype == distributed.dtype:  # Making one anew takes far longer.
         result = kind(own, spec, requires_grad=False)
     else:
         layout = {"shape": distributed.shape, "stride": distributed.stride()}
         result = kind.from_local(own, distributed.device_mesh, distributed.placements, **layout)
-    return result
+    return cast("Tensor", result)
 
 
 def initialise_fsdp(model: Any) -> None:
