@@ -1,7 +1,7 @@
 """What it costs a steady step to be ready for a rescue, on two ranks.
 
 The difference between two whole runs would drown in their noise, so the added work is timed itself:
-taking the restore point, writing and reading the note, and pickling the step report.
+taking the restore point, writing and reading its report, and pickling the step report.
 """
 
 import statistics

@@ -12,6 +12,8 @@ import pytest
 import forkserver
 from abreast.launch.call import call_on_ranks
 
+collect_ignore_glob = ["*_jobs.py"]  # The search for doctests would import them, dtype and all.
+
 PRELOAD = """
 import runpy, sys
 import lightning, peft, transformers.models.gpt2.modeling_gpt2, transformers.trainer_seq2seq

@@ -1,4 +1,4 @@
-"""Hear a request to stop, and leave it to a rescue if no chance to save comes in time."""
+"""Receive a request to stop, and leave it to a rescue if no chance to save comes in time."""
 
 from __future__ import annotations
 
