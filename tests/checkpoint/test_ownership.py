@@ -271,7 +271,9 @@ def test_checkpointers_that_are_dropped_free_their_models_and_descriptors(tmp_pa
             gc.disable()
         weights = [trial(number, loader) for number in range(1, 7)]
         gc.collect()
-        return sum(weight() is not None for weight in weights), psutil.Process().num_fds() - before
+        # There can be fewer, since start-up's last connections close in their own time.
+        leaked = max(psutil.Process().num_fds() - before, 0)
+        return sum(weight() is not None for weight in weights), leaked
 
     assert launch(main, n=2) == [(0, 0)] * 2
     for number in range(7):  # None went on saving at the batches of the next.

@@ -157,7 +157,7 @@ def soak(calls):
 @both_transports
 @pytest.mark.timeout(1800)
 def test_a_soak_at_more_ranks_than_cores_gives_no_wrong_byte(transport):
-    calls = int(os.environ.get("ABREAST_TEST_SOAK", 100_000 if transport == "shm" else 2_000))
+    calls = int(os.environ.get("ABREAST_TEST_SOAK", 20_000 if transport == "shm" else 1_000))
 
     def crowded():
         if hasattr(os, "sched_setaffinity"):

@@ -238,6 +238,7 @@ def test_a_saved_loader_goes_on_in_the_order_of_release_0_2(world):
     ]
 
 
+@on_a_rank
 def test_only_shuffle_changes_the_order_and_it_mixes_shards_and_blocks(world):
     stream = ShardedStream(numbered([8] * 6), buffer=4)
     options = {"micro_batch_size": 4, "collate_fn": list}

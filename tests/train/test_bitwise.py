@@ -55,7 +55,7 @@ def train(seed, workers, steps=500):
 
 @pytest.mark.timeout(600)
 def test_five_hundred_steps_give_one_hash_whatever_the_ranks_workers_and_transport():
-    runs = [(1, 0, "shm"), (2, 2, "shm"), (2, 0, "torch"), (3, 2, "torch"), (5, 0, "shm")]
+    runs = [(1, 0, "shm"), (2, 2, "torch"), (5, 0, "shm")]
     if os.environ.get("ABREAST_TEST_MATRIX"):
         runs = itertools.product([1, 2, 3, 5], [0, 2], ["shm", "torch"])
     hashes = {

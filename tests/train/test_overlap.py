@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import abreast
+from abreast.comm.backends import Backend
 from abreast.comm.backends.distributed import Accelerator
 from abreast.comm.backends.stream import HostStream
 from abreast.runtime.torch_private import backward_pass_id
@@ -32,6 +33,7 @@ def on_stream(stream, fn, *args):
     with (
         as_on_gpus() if stream is Accelerator else nullcontext(),
         mock.patch.multiple(stream, start=spy, bucket_bytes=40),
+        mock.patch.object(Backend, "bucket_bytes", 40),
     ):
         return fn(*args), starts
 

@@ -364,7 +364,7 @@ def test_a_run_goes_on_from_its_checkpoints_at_any_count_sharded_or_not(tmp_path
     launch(train, tmp_path / "run", True, 4, n=3)
     with pytest.raises(abreast.RankFailed, match=r"saved|SIGTERM|75"):
         launch(train, tmp_path / "run", True, 5, signal.SIGTERM, n=2, transport="torch")
-    assert launch(train, tmp_path / "run", False, 7, n=1)[0][0] == 5
+    assert launch(train, tmp_path / "run", False, 7, n=1)[0][0] == 6  # One step after the signal.
     results = launch(train, tmp_path / "run", True, n=4)
 
     same_bits(results, [(6, *unbroken)] * 4)

@@ -133,14 +133,20 @@ class Hub:
     def _on_gone(self, peer: JsonSocket, rank: int, message: str, after: int) -> None:
         self._gone.setdefault(rank, Sighting("silent", "has ended"))
         self._decide(message, after, rank)
-        self._on_stuck(peer, rank, None)
+        self._stuck.pop(rank, None)
+        # A rank that has moved on, and so let this one end, says so only at its next tick.
+        self._after(4 * TICK, self._tell_of_stuck)
 
     def _on_stuck(self, peer: JsonSocket, rank: int, sighting: list[str] | None) -> None:
         if sighting is None:
             self._stuck.pop(rank, None)
         else:
             self._stuck[rank] = Sighting(*sighting)
-        if self._stuck and len(self._stuck) + len(self._gone) == self._size:
+        self._tell_of_stuck()
+
+    def _tell_of_stuck(self) -> None:
+        is_told = self._verdict is not None and self._verdict["culprit"] is None  # As a stall.
+        if self._stuck and len(self._stuck) + len(self._gone) == self._size and not is_told:
             self._reporter.tell(self._stuck)
 
     def _on_stalled(self, peer: JsonSocket, rank: int, message: str) -> None:
