@@ -103,7 +103,7 @@ def test_training_goes_on_during_a_periodic_write_and_does_not_leak_into_it(tmp_
         for _ in loader:
             state["w"] += 1
             state["steps"].append(loader.step)
-        assert visible(tmp_path) == []
+        assert not list(tmp_path.glob("save-*"))
         threading.Timer(0.2, gate.set).start()  # The run must wait for it at exit.
 
     launch(run, n=1)

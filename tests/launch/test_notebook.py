@@ -129,7 +129,8 @@ def once_waiting(notebook, number):
     processes = []
 
     def on_output(content):
-        if found := re.findall(r"waiting (\d+) (\d+)", content.get("text", "")):
+        found = re.findall(r"waiting (\d+) (\d+)", content.get("text", ""))
+        if found and len(processes) < 4:  # A write that the signal cuts short is made again.
             processes.extend(psutil.Process(int(pid)) for pids in found for pid in pids)
             if len(processes) == 4:
                 os.killpg(notebook.km.provisioner.pid, number)  # As Jupyter's buttons do.

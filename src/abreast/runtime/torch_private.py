@@ -7,7 +7,7 @@ lacks one, there is a slower way that gives the same result, or else an error th
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, reduce
 from operator import attrgetter
@@ -259,10 +259,13 @@ def initialise_fsdp(model: Any) -> None:
     initialise()
 
 
-def reset_fsdp(model: Any) -> None:
+def reset_fsdp(model: Any, sharded: Iterable[Tensor]) -> None:
     """Reshard all blocks of a root, and make FSDP forget the passes that it has seen."""
     if hasattr(model, "reset_iter_state"):
+        kept = [(p, gradient) for p in sharded if (gradient := p.grad) is not None]
         model.reset_iter_state()
+        for parameter, gradient in kept:  # torch 2.16 clears them.
+            parameter.grad = gradient
         return
     state = model._get_fsdp_state()  # Earlier releases of torch have only the end of a backward.
     state._state_ctx.iter_forward_root = state._comm_ctx.all_gather_state = None

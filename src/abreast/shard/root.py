@@ -75,7 +75,8 @@ class Root:
     def release(self) -> None:
         self._reshard()
         self._depth = 0
-        torch_private.reset_fsdp(self._model)
+        sharded = (slot.parameter for block in self._blocks for slot in block.slots.values())
+        torch_private.reset_fsdp(self._model, sharded)
 
     def _enter(self, module: nn.Module, arguments: Any) -> None:
         self._depth += 1
