@@ -18,6 +18,8 @@ from forkserver import ForkServer
 ROOT = Path(__file__).parent.parent
 ABREAST = [sys.executable, "-m", "abreast"]
 
+IS_THOROUGH = bool(os.environ.get("ABREAST_TEST_MATRIX"))
+
 both_transports = pytest.mark.parametrize("transport", ["shm", "torch"])
 
 

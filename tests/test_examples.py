@@ -1,7 +1,6 @@
 """Every example learns, and gives what one process gives."""
 
 import functools
-import os
 import re
 import runpy
 import sys
@@ -11,7 +10,7 @@ from math import log2
 import pytest
 import torch
 
-from harness import ROOT, launch, run
+from harness import IS_THOROUGH, ROOT, launch, run
 
 EXAMPLES = ROOT / "examples"
 
@@ -138,7 +137,7 @@ def test_a_sharded_gpt2_learns_and_its_export_loads_in_transformers(tmp_path):
     from tokenizers.pre_tokenizers import ByteLevel
 
     source = "openai-community/gpt2"
-    if not os.environ.get("ABREAST_TEST_MATRIX"):
+    if not IS_THOROUGH:
         source, words = str(tmp_path / "small"), [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
         sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "bos_token_id": 256, "eos_token_id": 256}
         torch.manual_seed(0)

@@ -1,13 +1,12 @@
 """The same faults under the real torchrun. ABREAST_TEST_MATRIX=1 runs every combination."""
 
-import os
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
-from harness import Job, run
+from harness import IS_THOROUGH, Job, run
 from tests.faults import faulty
 from tests.faults.expected import FATAL, HARMLESS, assert_told
 
@@ -22,7 +21,7 @@ ISOLATED = ["unshare", "--map-root-user", "--net", sys.executable, "-c", LOOPBAC
 
 COMBINATIONS = [("is killed", "torch"), ("exits with 0", "shm"), ("makes another call", "torch")]
 TRANSPORTS = ["shm"]
-if os.environ.get("ABREAST_TEST_MATRIX"):
+if IS_THOROUGH:
     TRANSPORTS = ["shm", "torch"]
     COMBINATIONS = [(fault, transport) for fault in FATAL | HARMLESS for transport in TRANSPORTS]
 

@@ -1,15 +1,12 @@
 """A sharded model learns what one process learns, and with `bitwise`, the bits of a replica."""
 
-import os
-
 import pytest
 import torch
 
-from harness import launch
+from harness import IS_THOROUGH, launch
 from tests.shard import cases
 from tests.shard.cases import CASES, Case, assert_all_learn_alike, joined, on_ranks
 
-IS_THOROUGH = bool(os.environ.get("ABREAST_TEST_MATRIX"))
 WAYS = [(1, "shm"), (2, "torch"), (3, "shm")]
 MORE_WAYS = [(2, "shm"), (3, "torch"), (5, "shm"), (5, "torch")]
 

@@ -1,6 +1,5 @@
 import hashlib
 import itertools
-import os
 import random
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import nn
 import abreast
 from abreast.grad.tree import Subtree, Tree, fold
 from abreast.order.plan import share
-from harness import launch
+from harness import IS_THOROUGH, launch
 
 
 class Augmented(torch.utils.data.Dataset):
@@ -31,7 +30,7 @@ class Augmented(torch.utils.data.Dataset):
         return self.x[index] + 0.1 * noise, self.labels[index]
 
 
-def train(seed, workers, steps=500):
+def train(seed, workers, steps=500 if IS_THOROUGH else 100):
     world = abreast.init(seed=seed, bitwise=True)
     layers = nn.Linear(6, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 6)
     model = world.replicate(nn.Sequential(*layers))
@@ -54,9 +53,9 @@ def train(seed, workers, steps=500):
 
 
 @pytest.mark.timeout(600)
-def test_five_hundred_steps_give_one_hash_whatever_the_ranks_workers_and_transport():
+def test_many_steps_give_one_hash_whatever_the_ranks_workers_and_transport():
     runs = [(1, 0, "shm"), (2, 2, "torch"), (5, 0, "shm")]
-    if os.environ.get("ABREAST_TEST_MATRIX"):
+    if IS_THOROUGH:
         runs = itertools.product([1, 2, 3, 5], [0, 2], ["shm", "torch"])
     hashes = {
         found

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness import both_transports
+from harness import IS_THOROUGH
 from tests.train.oracle import Job, assert_learns_alike
 
 
@@ -30,8 +30,11 @@ class Tokens(Job):
         return (y >= 0).sum()
 
 
-@both_transports
-@pytest.mark.parametrize("n", [1, 2, 3, 5])
+WORLDS = [(1, "shm"), (2, "shm"), (3, "torch"), (5, "shm")]
+WORLDS += [(1, "torch"), (2, "torch"), (3, "shm"), (5, "torch")] * IS_THOROUGH
+
+
+@pytest.mark.parametrize(("n", "transport"), WORLDS)
 @pytest.mark.parametrize("micro", [None, 2])
 @pytest.mark.parametrize("job", [Job, Tokens])
 def test_fifty_steps_end_where_one_process_ends(job, micro, n, transport):
@@ -339,8 +342,12 @@ JOBS = {
 }
 
 
-@both_transports
-@pytest.mark.parametrize("name", JOBS)
+OVER_GLOO = list(JOBS)[:: 1 if IS_THOROUGH else 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "transport"), [*((n, "shm") for n in JOBS), *((n, "torch") for n in OVER_GLOO)]
+)
 def test_it_learns_what_one_process_learns(name, transport):
     assert_learns_alike(fresh(name), transport=transport)
 

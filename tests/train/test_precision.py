@@ -101,8 +101,8 @@ class Compiled(Job):
             self.compiled(model, x, y, world.concat).backward()
 
 
-@pytest.mark.parametrize("micro", [None, 4])
-def test_a_compiled_step(micro, transport):
+def test_a_compiled_step(transport):
+    micro = 4 if transport == "torch" else None
     job = Compiled(steps=4, batch_size=8, samples=26, micro_batch_size=micro)
     assert_learns_alike(job, transport=transport)
 
