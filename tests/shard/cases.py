@@ -411,6 +411,8 @@ CASES = {
     "autocast": Autocast(),
     "two dtypes": TwoDtypes(),
 }
+if torch.__version__ < "2.10":  # Its clipping adds 1e-6 to each rank's part of the norm.
+    del CASES["clipped by torch"]
 
 
 def whole(model):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from abreast.comm.scope import Scope
 from abreast.model.parameters import parameters_of
@@ -21,7 +22,7 @@ class Unapplied:
     def __init__(self, scope: Scope) -> None:
         self._scope, self._first = scope, scope.gradients
         self._stepped_at: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-        self._loaded: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._loaded: Any = WeakTensorKeyDictionary()
         self._loaded_at = -1
 
     def count_step(self, optimizer: Optimizer) -> None:
@@ -49,7 +50,8 @@ class Unapplied:
         self._loaded_at = self._scope.gradients
         optimizers = {key: thing for key, thing in things.items() if isinstance(thing, Optimizer)}
         for parameter in parameters:
-            if id(parameter.grad) not in self._loaded:  # By the checkpointer of its optimizer.
+            # The checkpointer of its optimizer may have loaded it.
+            if parameter.grad is not None and parameter.grad not in self._loaded:
                 parameter.grad = None
         for key, optimizer in optimizers.items():
             for parameter in parameters_of(optimizer):
@@ -59,7 +61,7 @@ class Unapplied:
             for parameter, gradient in zip(parameters_of(optimizers[key]), saved[key], strict=True):
                 if gradient is not None:
                     parameter.grad = loaded = _like(parameter, gradient)
-                    self._loaded[id(loaded)] = loaded
+                    self._loaded[loaded] = None
 
 
 def _can_be_saved(gradient: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -10,6 +9,7 @@ from itertools import count
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdRef
 
 from abreast.comm.scope import Scope
 
@@ -23,7 +23,7 @@ class Parameters:
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._references: dict[int, weakref.ref[Tensor]] = {}
+        self._references: dict[int, Callable[[], Tensor | None]] = {}
         self._numbers: dict[int, int] = {}
         self._shared, self._private = count(), count(-1, -1)
         self._any_shared = False
@@ -47,7 +47,8 @@ class Parameters:
         self._any_shared |= not private
         self._references.pop(number if known is None else known, None)
         self.names[number], self._numbers[id(parameter)] = name, number
-        self._references[number] = weakref.ref(parameter, partial(self._drop, id(parameter)))
+        # Not `weakref.ref`, through which torch 2.9 can hand out a tensor that it then frees.
+        self._references[number] = WeakIdRef(parameter, partial(self._drop, id(parameter)))
         if known is None and (parameter.is_floating_point() or parameter.is_complex()):
             # A frozen one may be thawed later, but takes a hook only while it is not frozen.
             was = parameter.requires_grad

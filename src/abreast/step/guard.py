@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.utils.weak import TensorWeakRef, WeakTensorKeyDictionary
 
 from abreast.comm.scope import Scope
 from abreast.errors import ConfigError, call_site
@@ -64,7 +63,7 @@ class OptimizerGuard:
         scope = self._scope
         is_ours = self._strangers.get(parameter) is not False
         if is_ours and scope.loop is not None and not scope.alone and parameter.grad is not None:
-            self._strangers[parameter] = weakref.ref(parameter.grad)
+            self._strangers[parameter] = TensorWeakRef(parameter.grad)
 
     def _before_step(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
         scope = self._scope
