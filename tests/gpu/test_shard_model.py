@@ -21,7 +21,7 @@ SOME = "count", "different ways", "beside others", "clipped"
 def test_it_learns_what_one_process_learns(way, n):
     cases = {name: copy(CASES[name]) for name in (CASES if IS_THOROUGH else SOME)}
     if way == STAGED and not HAS_CUDA:  # DTensors would need gloo, which lacks the stand-in.
-        del cases["clipped by torch"]
+        cases.pop("clipped by torch", None)
     for case in cases.values():
         if isinstance(case, Counted):  # On a device, a batch with nothing to count gives zeros.
             case.batch_size = 8
