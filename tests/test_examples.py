@@ -149,7 +149,7 @@ def test_a_sharded_gpt2_learns_and_its_export_loads_in_transformers(tmp_path):
 
     assert after < before - 0.005
     for folder, loss in ((source, before), (tmp_path / "export", after)):
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, local_files_only=True)
         assert model(rows, labels=rows).loss.item() == pytest.approx(loss, abs=1e-4)
 
 

@@ -478,7 +478,8 @@ def on_ranks(cases, bitwise=False, shards=True):
         try:
             results[name] = on_rank(case, shards)
         except Exception as error:
-            raise RuntimeError(f"in the case {name!r}") from error
+            error.args = (f"in the case {name!r}", *error.args)
+            raise
     return results
 
 

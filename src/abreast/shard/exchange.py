@@ -67,7 +67,8 @@ class Exchange:
 
     def open(self, *, is_routine: bool) -> None:
         self._stray()
-        self.is_open, self._held = True, dict(self.blocks)
+        # By items: a dropped model may be collected between a key and the look-up of its block.
+        self.is_open, self._held = True, dict(self.blocks.items())
         self._setting = hash(tuple(self._held)) if is_routine else None
 
     def close(self) -> None:
