@@ -164,7 +164,7 @@ def plan(rounds: int) -> None:
 
 
 def main() -> None:
-    options = command_line(__doc__, ["cut", "balance", "plan"], rounds=5)
+    options = command_line(__doc__, ["cut", "balance", "plan"], rounds=11)
     if "cut" in options.cases:
         contest = {
             "abreast": (ours, None),

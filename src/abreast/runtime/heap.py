@@ -1,4 +1,4 @@
-"""Keep the C library from returning a step's gradients to the system at every step."""
+"""Tell the C library how much of the memory that a step frees it is to keep."""
 
 from __future__ import annotations
 
@@ -15,9 +15,21 @@ def keep_freed_memory() -> None:
     `zero_grad` frees the whole gradient at once. That is enough for glibc to shrink the heap, and
     the next backward pass then pays a page fault for every 4 KB of it.
     """
+    _tune(kept=2**30, mapped_from=32 * 2**20)
+
+
+def return_freed_memory() -> None:
+    """Have glibc map each large block by itself, unless the user has tuned it.
+
+    A sharded model's gathered blocks come and go among slices that stay, and so fragment the heap.
+    """
+    _tune(kept=2**27, mapped_from=4 * 2**20)
+
+
+def _tune(*, kept: int, mapped_from: int) -> None:
+    """Setting either stops both from adapting. 32 MB is the most that `mapped_from` adapts to."""
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_tuned:
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
-        # Setting either stops both from adapting, so give this one the most that it adapts to.
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, kept)
+        mallopt(_M_MMAP_THRESHOLD, mapped_from)

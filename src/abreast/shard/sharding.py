@@ -16,6 +16,7 @@ from abreast.comm.scope import Scope
 from abreast.errors import ConfigError, call_site, name_ranks
 from abreast.model import replicate
 from abreast.model.replicas import Replicas
+from abreast.runtime.heap import return_freed_memory
 from abreast.runtime.introspection import instances_of
 from abreast.shard import choice
 from abreast.shard.choice import NAME, Blocks, Weight
@@ -26,6 +27,8 @@ from abreast.shard.weight_files import WeightFiles
 from abreast.shard.wrapping import wrap
 
 _SAME_MODEL = "Every rank must build the same model, and shard it alike."
+_LARGE_BYTES = 2**30
+"""From here on, a model's memory counts for more than the page faults that saving it costs."""
 
 
 def shard_model(
@@ -60,6 +63,8 @@ def shard_model(
     filler.seed, shards = gathered.values[0][0], expect_shards()
 
     weights = {id(w.get()): w for unit in root.walk() for w in unit.weights}
+    if scope.device.type == "cpu" and sum(p.nbytes for p in model.parameters()) >= _LARGE_BYTES:
+        return_freed_memory()
     entries = _entries_of_optimizers(weights)
     for weight in weights.values():
         shards.replaced[weight.get()] = weight.names[0]
