@@ -74,8 +74,12 @@ def test_a_restarted_job_gets_the_folder_that_a_crashed_host_has_locked(tmp_path
     assert "shows no sign of life (process 1 on" in capfd.readouterr().err
 
 
-def test_a_live_job_on_another_host_keeps_its_folder(tmp_path, monkeypatch):
+@pytest.mark.parametrize("locks", ["shared", "on each host"])
+def test_a_live_job_on_another_host_keeps_its_folder(tmp_path, monkeypatch, locks):
     hurry(monkeypatch.setattr, lease=30.0)
+    if locks == "on each host":
+        monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+        monkeypatch.setattr(lock, "_SECONDS_BETWEEN_RENEWALS", 1.0)
     monkeypatch.setattr(lock, "_kernel", lambda: os.urandom(8).hex())
     first = Lock(tmp_path)
     first.acquire()
@@ -86,6 +90,9 @@ def test_a_live_job_on_another_host_keeps_its_folder(tmp_path, monkeypatch):
     first.release()
     renewers[-1].join(30)
     assert not renewers[-1].is_alive()
+    (second := Lock(tmp_path)).acquire()
+    assert second.is_held()
+    second.release()
 
 
 def test_a_job_that_wakes_after_its_lock_was_taken_over_is_refused(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 The kernel lets go however the holder ends. But a file server may keep the lock of a host that has
 crashed, so the holder also renews the file's time, and a lock that is not renewed is taken over.
+Those renewals also give away a job on another host where each host keeps locks of its own.
 """
 
 from __future__ import annotations
@@ -56,6 +57,7 @@ class Lock:
             while self._descriptor is None or not self._wait_for(self._descriptor):
                 self.release()
                 self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            self._watch_for_another_host()
         except BaseException:
             self.release()
             raise
@@ -101,6 +103,17 @@ class Lock:
             time.sleep(_PAUSE)
         return True
 
+    def _watch_for_another_host(self) -> None:
+        """Raise if one renews the file although we have its lock, as with Lustre's `localflock`."""
+        holder, kernel, renewed = self._look()
+        if kernel in ("", _kernel()) or time.time() - renewed / 1e9 > _SECONDS_OF_A_LEASE:
+            return
+        deadline = time.monotonic() + 2 * _SECONDS_BETWEEN_RENEWALS
+        while time.monotonic() < deadline:
+            time.sleep(_PAUSE)
+            if self._look()[2] != renewed:
+                raise in_use(self._path.parent, holder)
+
     def _look(self) -> tuple[str, str, int]:
         """Return who has the lock, under which kernel, and when it was last renewed."""
         # Opened anew, since NFS answers for an open file from its cache.
@@ -121,7 +134,7 @@ class Lock:
                 return False
             warn(
                 f"{self._path.parent} cannot be locked ({getattr(error, 'strerror', error)}), so a "
-                "second job that uses it would not be noticed."
+                "second job on this host would not be noticed."
             )
         return True
 
