@@ -16,7 +16,7 @@ test: $(VENV)/.test
 test-cluster: $(VENV)/.test launchers
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal tests/hosts $(ARGS)
 
-test-gpu: $(VENV)/.test
+test-gpu: $(VENV)/.test $(VENV)/.bench
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 	$(BIN)/python -m benchmarks gpu

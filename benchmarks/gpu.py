@@ -6,7 +6,7 @@ import torch
 
 from benchmarks import rivals
 from benchmarks.jobs import Rival, take_turns
-from benchmarks.models import WORKS
+from benchmarks.models import FOR_GPUS, WORKS
 from benchmarks.timing import command_line, duration, goal, ratio, table
 
 
@@ -22,7 +22,7 @@ def measure(name: str, ranks: int, rounds: int) -> list[str]:
 
 
 def main() -> None:
-    options = command_line(__doc__, WORKS, rounds=9)
+    options = command_line(__doc__, WORKS | FOR_GPUS, rounds=9)
     if not (devices := torch.cuda.device_count()):
         print("There is no CUDA device here, so nothing was measured.")
         return

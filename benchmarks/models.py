@@ -20,10 +20,13 @@ class Work(NamedTuple):
     model: Callable[[], nn.Module]
     batch_size: int
     inputs: Callable[[int], Tensor]
+    batches: int = BATCHES
+    labels: tuple[int, ...] = ()
+    """The shape of one sample's labels."""
 
     def dataset(self) -> TensorDataset:
-        samples = BATCHES * self.batch_size
-        return TensorDataset(self.inputs(samples), torch.randint(10, (samples,)))
+        samples = self.batches * self.batch_size
+        return TensorDataset(self.inputs(samples), torch.randint(10, (samples, *self.labels)))
 
     def weights(self) -> int:
         with torch.device("meta"):
@@ -56,6 +59,20 @@ def narrow_mlp() -> nn.Module:
     return nn.Sequential(*chain(*blocks), nn.Linear(64, 10))
 
 
+class Logits(nn.Module):
+    """A model of `transformers` with random weights, whose classes come second."""
+
+    def __init__(self, kind: str, **settings: Any) -> None:
+        import transformers
+
+        super().__init__()
+        model = getattr(transformers, kind)
+        self.model = model(model.config_class(**settings))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x).logits.movedim(-1, 1)
+
+
 WORKS = {
     "small MLP": Work(lambda: mlp(64, 208, 208), 128, lambda n: torch.randn(n, 64)),
     "large MLP": Work(lambda: mlp(1024, 2048, 2048, 1024), 64, lambda n: torch.randn(n, 1024)),
@@ -71,7 +88,21 @@ NORMALISED = {
     "conv net, 3 norms": WORKS["conv net"]._replace(model=lambda: conv_net(nn.BatchNorm2d)),
     "narrow MLP, 20 norms": WORKS["small MLP"]._replace(model=narrow_mlp),
 }
-EVERY_WORK = WORKS | NORMALISED
+FOR_GPUS = {
+    "ResNet-50": Work(
+        lambda: Logits("ResNetForImageClassification", num_labels=1000),
+        256,
+        lambda n: torch.randn(n, 3, 224, 224),
+        batches=8,
+    ),
+    "GPT-2": Work(
+        lambda: Logits("GPT2LMHeadModel", use_cache=False),
+        16,
+        lambda n: torch.randint(50_257, (n, 512)),
+        labels=(512,),
+    ),
+}
+EVERY_WORK = WORKS | NORMALISED | FOR_GPUS
 
 
 def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
