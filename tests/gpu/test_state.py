@@ -83,3 +83,21 @@ def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(tmp_path):
 
     assert on_gpus(ALONE, restore) == on_gpus(ALONE, restore) == launch(restore, n=1)
     assert launch(restore, n=1) == [([0, 1], True)]
+
+
+def test_the_top_of_a_resumed_epoch_changes_what_is_on_the_gpu_once(tmp_path):
+    def run():
+        world = abreast.init(seed=0)
+        model = world.replicate(nn.Linear(1, 1))
+        train, log = world.loader(torch.ones(4, 1), 1), {"n": torch.zeros(2, device=world.device)}
+        state = {"model": model, "optimizer": optim.SGD(model.parameters()), "train": train}
+        is_resumed = world.checkpointer(tmp_path, {**state, "log": log}, every=6).restore()
+        for _ in range(train.epoch, 2):
+            log["n"] += 1
+            for batch in train:
+                for x in batch:
+                    model(x).mean().backward()
+                state["optimizer"].step()
+        return is_resumed, log["n"].tolist()
+
+    assert on_gpus(ALONE, run) + on_gpus(ALONE, run) == [(False, [2, 2]), (True, [2, 2])]

@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from itertools import count
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
@@ -143,6 +144,10 @@ class Coordinator:
         received = [] if is_quiet else self.scope.world.agree(_NEXT_BATCH, self.news()).values
 
         self._act(loader, [news for news in received if news is not None])
+
+    def on_epoch_read(self, loader: Loader, reader: FrameType) -> None:
+        for saver in self._savers.values():
+            saver.note_epoch_read(loader, reader)
 
     def loader_ran_out(self, loader: Loader) -> None:
         if not self.scope.alone:

@@ -95,6 +95,11 @@ def in_loading_order(things: Mapping[str, Any]) -> list[str]:
     return sorted(things, key=lambda name: not _has_methods(things[name]))
 
 
+def filler_for(things: Mapping[str, Any]) -> Filler:
+    modules = [thing for thing in things.values() if isinstance(thing, Module)]
+    return Filler(t for module in modules for t in (*module.parameters(), *module.buffers()))
+
+
 def load(thing: Any, saved: Any, filler: Filler) -> None:
     if isinstance(thing, (Module, Optimizer, Loader)):
         thing.load_state_dict(saved)

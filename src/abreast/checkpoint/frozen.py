@@ -60,15 +60,19 @@ class Watch:
         self._on_device = _samples(tensors) if is_sampled and not self.is_on_host else []
         self.digest = zlib.crc32(self._on_host)
 
-    def verify(self, tensors: Sequence[Tensor]) -> None:
-        """Raise unless these are the tensors, and are as it found them."""
+    def verify(self, tensors: Sequence[Tensor], *, by_samples: bool = False) -> None:
+        """Raise unless these are the tensors, and are as it found them.
+
+        With `by_samples`, a write that left the sampled numbers as they were does not count.
+        """
         with torch.no_grad():
             now = Watch(tensors, is_sampled=self._is_sampled)
-        if now._findings() != self._findings():
+        if now._findings(by_samples) != self._findings(by_samples):
             raise Changed
 
-    def _findings(self) -> tuple[Any, ...]:
-        return self._versions, self._addresses, self._on_host, list(map(raw, self._on_device))
+    def _findings(self, by_samples: bool) -> tuple[Any, ...]:
+        samples = self._on_host, list(map(raw, self._on_device))
+        return samples if by_samples else (self._versions, self._addresses, *samples)
 
 
 class _Layout(NamedTuple):
@@ -123,6 +127,11 @@ class Frozen:
         shapes = (shape for row, members in self._rows if not row.is_cpu for _, shape in members)
         return any(shape.numel() == 1 for shape in shapes)
 
+    def equals(self, other: Frozen) -> bool:
+        """Unlike the digest, this covers the small tensors on a device, and so waits for it."""
+        mine, theirs = ([raw(row) for row, _ in frozen._rows] for frozen in (self, other))
+        return self.digest == other.digest and mine == theirs
+
     def copy_large(self) -> None:
         """Call it at once. From a device, the copies arrive when that has come this far."""
         if self._watch is not None:
@@ -130,8 +139,17 @@ class Frozen:
             self._kept = [t.detach().to("cpu", copy=True, non_blocking=True) for t in large]
 
     def verify(self) -> None:
-        if self._watch is not None:
-            self._watch.verify(self._alive())
+        if not self.holds():
+            raise Changed
+
+    def holds(self, *, by_samples: bool = False) -> bool:
+        """Say whether the tensors that it did not copy are as they were."""
+        try:
+            if self._watch is not None:
+                self._watch.verify(self._alive(), by_samples=by_samples)
+        except Changed:
+            return False
+        return True
 
     def thaw(self) -> Thawed:
         large = self._kept if self._watch is None else self._alive()

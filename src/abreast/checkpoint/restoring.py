@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-from torch.nn import Module
 from torch.optim import Optimizer
 
 from abreast.checkpoint import digests, entries
-from abreast.checkpoint.filling import Filler
 from abreast.checkpoint.places import Place
 from abreast.checkpoint.state import reach
 from abreast.comm import objects
@@ -73,9 +70,7 @@ def load(
     scope: Scope, call: Call, folder: Place | str, things: Mapping[str, Any], saved: dict[str, Any]
 ) -> CheckpointError | None:
     """Empty `saved` into the things. Return the error to raise, if that went only part way."""
-    modules = [thing for thing in things.values() if isinstance(thing, Module)]
-    taken: list[Tensor] = [t for m in modules for t in (*m.parameters(), *m.buffers())]
-    filler, problem, cause = Filler(taken), "", None
+    filler, problem, cause = entries.filler_for(things), "", None
     for key in entries.in_loading_order(things):
         try:
             entries.load(things[key], saved.pop(key), filler)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -48,6 +49,7 @@ from abreast.errors import CheckpointError, ConfigError, call_site, warn
 from abreast.events import Event
 from abreast.optim.optimizer import state_in_slices
 from abreast.runtime import randomness
+from abreast.runtime.introspection import loop_entered_by
 from abreast.runtime.log import say
 
 _SAME_ARGUMENTS = "Every rank must pass the same names in `state`, and the same `every` and `keep`."
@@ -348,6 +350,13 @@ class Saver:
         self._is_ready_to_stop = False
         self.schedule.restart(self.schedule.mark())
         self._set_origin(None)
+
+    def note_epoch_read(self, loader: Loader, reader: FrameType) -> None:
+        if (rewind := self._rewind) is None or rewind.progress != self._progress():
+            return
+        leads = rewind.leader is not None and rewind.leader == self.state.name_of(loader)
+        if leads and (loop := loop_entered_by(reader)):
+            rewind.enter_epochs(loop, self.state.things() or {}, self._shared.unapplied)
 
     def rewind(self, loader: Loader, *, ran_out: bool) -> None:
         """Undo the effects of code that the restored run had been through before it saved."""

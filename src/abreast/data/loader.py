@@ -112,6 +112,7 @@ class Loader:
     def epoch(self) -> int:
         """The epoch under way, or the next once one has run to its end."""
         self.tracker.has_epochs = True
+        self._stepper.on_epoch_read(self, sys._getframe(1))
         return self.tracker.cursor.place.epoch
 
     @property

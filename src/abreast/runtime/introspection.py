@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import ast
 import dis
 import gc
 import inspect
+import linecache
 import secrets
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
-from itertools import compress
+from itertools import compress, pairwise
 from multiprocessing import connection
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def is_unpacking(frame: FrameType | None) -> bool:
@@ -40,6 +43,36 @@ def is_looping(frame: FrameType | None) -> bool:
 
 def _instruction(frame: FrameType | None) -> str | None:
     return frame and dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+class Lines(NamedTuple):
+    file: str
+    numbers: range
+
+    def is_running(self) -> bool:
+        """Say whether one of them has led to this call."""
+        stack = traceback.walk_stack(sys._getframe())
+        return any(f.f_code.co_filename == self.file and line in self.numbers for f, line in stack)
+
+
+def loop_entered_by(frame: FrameType) -> Lines | None:
+    """Return the loop whose head `frame` is at, or is assigning something just above.
+
+    Nothing else tells what a script does once, after a restore, from what it does in every epoch.
+    """
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    try:
+        tree = ast.parse("".join(linecache.getlines(file, frame.f_globals)))
+    except SyntaxError:  # It has been edited since it was loaded.
+        return None
+    blocks = (x for node in ast.walk(tree) for _, x in ast.iter_fields(node) if type(x) is list)
+    for above, loop in (pair for block in blocks for pair in pairwise([None, *block])):
+        if isinstance(loop, (ast.For, ast.While)):
+            first = above.lineno if isinstance(above, ast.Assign) else loop.lineno
+            head = loop.iter if isinstance(loop, ast.For) else loop.test
+            if first <= line <= (head.end_lineno or 0):
+                return Lines(file, range(loop.lineno, (loop.end_lineno or 0) + 1))
+    return None
 
 
 def reads_argument(function: Any, position: int) -> bool:

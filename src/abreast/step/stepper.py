@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -53,6 +54,8 @@ class Follower(Protocol):
     def on_point_reports(self, reports: Any) -> None: ...
 
     def after_batch(self, loader: Any) -> None: ...
+
+    def on_epoch_read(self, loader: Any, reader: FrameType) -> None: ...
 
     def loader_ran_out(self, loader: Any) -> None: ...
 
@@ -154,6 +157,11 @@ class Stepper:
         """The script has asked this loader for another batch."""
         if self._follower is not None and not self.scope.alone:
             self._follower.after_batch(loader)
+
+    def on_epoch_read(self, loader: object, reader: FrameType) -> None:
+        """The script, at `reader`, has asked for this loader's epoch."""
+        if self._follower is not None and not self.scope.alone:
+            self._follower.on_epoch_read(loader, reader)
 
     def loader_ran_out(self, loader: object) -> None:
         self._looped = None
