@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import pytest
 import torch.distributed as dist
@@ -49,14 +50,16 @@ def test_an_exception_that_cannot_travel_is_still_reported():
 def test_a_crash_is_blamed_though_torchs_own_call_fails_first_on_another_rank(tmp_path):
     def work():
         rank = int(os.environ["RANK"])
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        received = []
+        signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
         dist.init_process_group("gloo", f"file://{tmp_path}/meet", rank=rank, world_size=2)
         dist.barrier()
         if rank == 0:
             dist.barrier()
         # A crash closes sockets some time before the process is seen to end.
         dist.destroy_process_group()
-        signal.sigwait([signal.SIGTERM])
+        while not received:
+            time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGUSR2)
 
     with pytest.raises(abreast.RankFailed, match=r"(?s)^rank 1 was killed.*rank 0 +RuntimeError"):

@@ -5,7 +5,6 @@ import logging
 import os
 import pty
 import re
-import signal
 import struct
 import sys
 import termios
@@ -26,39 +25,52 @@ from terminal import WIDTH, Terminal
 BAR = r"{}: +\d+%\|.+\| {}, [\d,.]+ {}/s, \d\d:\d\d left"
 
 
+def gate(folder):
+    """Give scripts in `folder` a `gate.wait`, and return what ends one call of it."""
+    source = f"""
+        import os, time
+        def wait():
+            while not os.path.exists(path := {str(folder / "open")!r}):
+                time.sleep(0.01)
+            os.rmdir(path)
+    """
+    script(folder, source, "gate.py")
+    return (folder / "open").mkdir
+
+
 def test_under_abreast_run_one_bar_stays_below_what_the_ranks_print(tmp_path):
     source = """
-        import os, signal, sys, time
+        import os, time
         import abreast
+        from gate import wait
 
         def hold(item):
             time.sleep(0.11)
             if item == 1:
-                signal.sigwait([signal.SIGUSR2])
+                wait()
 
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
         world = abreast.init()
-        world.print(os.getpid())
         for step, batch in enumerate(world.loader(range(80), 8, progress=True)):
             for piece in batch:
                 time.sleep(0.11)
             print("out", world.rank, step)
             os.write(2, b"err %d %d\\n" % (world.rank, step))
             if step == 3 and world.is_main:
-                signal.sigwait([signal.SIGUSR2])
+                wait()
             if step == 5:
                 world.on_main(world.map, hold, range(3))
     """
     command = [*ABREAST, "run", "-n", 2, "--log-dir", tmp_path, script(tmp_path, source)]
+    let_through = gate(tmp_path)
     with Terminal(command) as terminal:
         for bar in BAR.format("epoch 0", "4/10", "samples"), BAR.format("map", "1/3", "items"):
             terminal.wait_for(bar)
             assert sum("left" in line for line in terminal.lines) == 1
-            os.kill(int(terminal.lines[0]), signal.SIGUSR2)
+            let_through()
         assert terminal.end() == 0
 
     printed = [f"{s} {rank} {step}" for s in ("err", "out") for rank in "01" for step in range(10)]
-    assert sorted(terminal.lines[1:]) == printed
+    assert sorted(terminal.lines) == printed
     log = (tmp_path / "rank0.log").read_text()
     assert re.findall(r"^epoch 0: (\d+)/10", log, re.MULTILINE) == ["0", "10"]
     assert "\x1b" not in log
@@ -66,20 +78,20 @@ def test_under_abreast_run_one_bar_stays_below_what_the_ranks_print(tmp_path):
 
 def test_a_bar_of_the_users_own_leaves_nothing_in_other_lines(tmp_path):
     source = """
-        import os, signal
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+        import os
+        from gate import wait
         if os.environ["RANK"] == "1":
-            print("\\rwaiting", os.getpid(), end="")
-            signal.sigwait([signal.SIGUSR2])
+            print("\\rwaiting for long", end="")
+            wait()
             os.write(2, b"short\\n")
-            signal.sigwait([signal.SIGUSR2])
+            wait()
             print("\\rfinished")
     """
+    let_through = gate(tmp_path)
     with Terminal([*ABREAST, "run", "-n", 2, script(tmp_path, source)]) as terminal:
-        pid = int(terminal.wait_for(r"waiting (\d+)")[1])
-        os.kill(pid, signal.SIGUSR2)
-        terminal.wait_for("short")
-        os.kill(pid, signal.SIGUSR2)
+        for line in "waiting for long", "short":
+            terminal.wait_for(line)
+            let_through()
         assert terminal.end() == 0
     assert terminal.lines[0] == "short" and terminal.lines[1].startswith("finished")
 
