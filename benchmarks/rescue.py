@@ -27,7 +27,7 @@ TIMED = [
 ]
 CASES = [
     *((name, False) for name in ("conv net", "conv net, 3 norms", "transformer", "small MLP")),
-    ("conv net", True),
+    *((name, True) for name in ("conv net", "small MLP")),
 ]
 
 
@@ -41,6 +41,8 @@ def measure(folder: str) -> list[tuple[float, float]]:
             spent["added"] += time.perf_counter() - start
             return result
 
+        # Or the checkpointer would take it for a script that calls `next` by itself.
+        wrapper.__code__ = wrapper.__code__.replace(co_filename=method.__code__.co_filename)
         return wrapper
 
     for owner, name in TIMED:
@@ -61,12 +63,15 @@ def measure(folder: str) -> list[tuple[float, float]]:
                 for x, y in batch:
                     (loss := F.cross_entropy(model(x), y)).backward()
                     meter.add({"loss": loss})
+                is_over = train.step % 20 == 0 and world.max(last - began) > SECONDS
                 optimizer.step()
                 optimizer.zero_grad()
                 schedule.step()
+                if has_more and train.step % 20 == 0:
+                    meter.mean()
                 added.append(spent.pop("added", 0.0))
                 whole.append(-last + (last := time.perf_counter()))
-                if train.step % 20 == 0 and world.max(last - began) > SECONDS:
+                if is_over:
                     break
         # The mean, since some steps take a copy and others no point.
         results.append((statistics.mean(added[5:]), statistics.median(whole[5:])))
@@ -78,7 +83,7 @@ def main() -> None:
         by_work = zip(*abreast.launch(measure, folder, n=2), strict=True)
     rows = [
         (
-            name + ", schedule and meter" * has_more,
+            name + ", with a schedule, and a meter that is read after every 20th step" * has_more,
             f"{step * 1e3:.1f} ms",
             f"{added * 1e3:.2f} ms",
             f"{added / (step - added):.2%}",

@@ -107,7 +107,8 @@ class Points:
         self._copied_at = -math.inf
         self._counts: list[list[int]] = []
         self._rounds_at_update: int | None = None
-        self._needs_copies = False
+        self._needs_copies = self._needs_a_copy = False
+        """Whether any step has had a collective after its update, and whether the last one had."""
 
     def forget(self) -> None:
         """Give up the memory. This may run whenever garbage is collected."""
@@ -130,7 +131,8 @@ class Points:
         self._savers, self._steps = savers, self._steps + 1
         self._counts = [*self._counts[-1:], self._count()]
         # A survivor would be stranded in that collective, as between a GAN's two optimizer steps.
-        self._needs_copies |= self._rounds_at_update not in (None, self._scope.heartbeat.entered)
+        self._needs_a_copy = self._rounds_at_update not in (None, self._scope.heartbeat.entered)
+        self._needs_copies |= self._needs_a_copy
         self._rounds_at_update = None
         if self._steps <= self._skips or not self._is_exchanged:
             return
@@ -241,8 +243,9 @@ class Points:
 
     def _hold(self, point: Point) -> None:
         size, now = point.large_bytes, time.monotonic()
-        pace = _OFTEN if self._needs_copies or self._apart or self._skips else _SELDOM
-        is_due = now - self._copied_at >= max(size, _OFTEN.always_up_to) / pace.bytes_a_second
+        pace = _OFTEN if self._needs_a_copy or self._apart or self._skips else _SELDOM
+        rate = (_OFTEN if self._needs_copies else pace).bytes_a_second
+        is_due = now - self._copied_at >= max(size, _OFTEN.always_up_to) / rate
         is_due |= size <= pace.always_up_to and self._scope.device.type == "cpu"
         copies = [pair for pair in self._held.items() if pair[0].is_copy]
         if self.is_rescuer and is_due and size <= _MOST_COPIED:
