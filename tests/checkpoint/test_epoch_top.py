@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import abreast
 from abreast import CheckpointError
 from abreast.checkpoint import epoch_top
 from harness import launch
@@ -140,3 +141,29 @@ def test_an_entry_that_is_too_large_to_copy_is_refused_only_if_its_values_change
     assert launch(run, 1, n=1) == [2]
     launch(refused, n=1)
     assert launch(run, 0, n=1) == [2]
+
+
+def test_a_sharded_teacher_that_follows_at_the_top_of_the_epoch_does_so_once(tmp_path):
+    def epochs(batches, state):
+        for _ in range(getattr(batches, "epoch", 0), 2):
+            with torch.no_grad():
+                state["teacher"].weight.lerp_(state["model"].weight, 0.5)
+                state["log"]["sum"] += state["model"].weight
+            for batch in batches:
+                step_on(state, batch)
+        return [state["teacher"].weight.detach(), state["log"]["sum"]]
+
+    def make(shard):
+        model, teacher = shard(problem()[0]), shard(problem()[0])
+        state = {"model": model, "teacher": teacher, "log": {"sum": model.weight.detach() * 0}}
+        return {**state, "optimizer": torch.optim.SGD(model.parameters(), lr=0.1)}
+
+    def run():
+        world = abreast.init(seed=0)
+        state = {**make(world.shard_model), "train": (train := world.loader(ROWS, 2))}
+        world.checkpointer(tmp_path, state, every=8).restore()
+        return [tensor.full_tensor() for tensor in epochs(train, state)]
+
+    expected = epochs([[rows] for rows in ROWS.split(2)], make(lambda model: model))
+    for n in (2, 3):
+        torch.testing.assert_close(launch(run, n=n), [expected] * n, rtol=0, atol=1e-12)

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -23,6 +24,7 @@ from abreast.data.meter import Meter
 from abreast.errors import CheckpointError, call_site
 from abreast.model.replicate import is_distributed_tensor
 from abreast.runtime.introspection import Lines
+from abreast.shard.slices import local
 
 _MOST_COPIED = 2**28  # Bytes of one entry.
 
@@ -33,9 +35,7 @@ class EpochTop:
     def __init__(self, loop: Lines, things: Mapping[str, Any], unapplied: Unapplied) -> None:
         self.loop, self._unapplied = loop, unapplied
         with torch.no_grad():
-            self._entries = {
-                key: _Entry(thing) for key, thing in things.items() if _can_be_put_back(thing)
-            }
+            self._entries = {key: _Entry(thing) for key, thing in _own_parts(things).items()}
             self._gradients = {
                 key: [None if gradient is None else gradient.clone() for gradient in waiting]
                 for key, waiting in unapplied.collect(things).items()
@@ -43,14 +43,15 @@ class EpochTop:
 
     def undo(self, things: Mapping[str, Any], loader: Loader) -> None:
         """The loader has begun to read, and looks after its samplers and its dataset itself."""
+        if self._gradients:
+            self._unapplied.load(things, (), self._gradients)
+        things = _own_parts(things)
         filler, read = entries.filler_for(things), [*loader.samplers, loader.dataset]
         for key in entries.in_loading_order(things):
             if key not in self._entries or any(things[key] is x for x in read):
                 continue
             if (state := self._entries[key].to_put_back(key, things[key])) is not None:
                 entries.load(things[key], state, filler)
-        if self._gradients:
-            self._unapplied.load(things, (), self._gradients)
 
 
 class _Entry:
@@ -82,7 +83,18 @@ def _frozen(thing: Any) -> Frozen:
     return Frozen(dict(state) if state is thing else state)
 
 
-def _can_be_put_back(thing: Any) -> bool:
-    """`Rewind` has ways of its own for the others, but for what is sharded."""
-    is_special = isinstance(thing, (Loader, Meter, LRScheduler, Optimizer))
-    return not (is_special or any(map(is_distributed_tensor, reach([thing]))))
+@torch.no_grad()
+def _own_parts(things: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out what `Rewind` has its own ways for. A sharded model becomes a dict of slices."""
+    parts = {}
+    for key, thing in things.items():
+        if isinstance(thing, (Loader, Meter, LRScheduler, Optimizer)):
+            continue
+        if isinstance(thing, Module) and any(map(is_distributed_tensor, reach([thing]))):
+            parts[key] = {
+                name: local(value) if is_distributed_tensor(value) else value
+                for name, value in thing.state_dict().items()
+            }
+        else:
+            parts[key] = thing
+    return parts
