@@ -124,7 +124,7 @@ def test_a_loop_over_epochs_that_has_ended_undoes_nothing(tmp_path):
 
 def test_an_entry_that_is_too_large_to_copy_is_refused_only_if_its_values_change(tmp_path):
     def run(added):
-        epoch_top._MOST_COPIED = 1000
+        epoch_top.MOST_COPIED = 1000
         world, state = build()
         state = with_extras(state)
         world.checkpointer(tmp_path, state, every=8).restore()

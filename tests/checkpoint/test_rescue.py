@@ -38,7 +38,7 @@ def report_of(*arguments, **options):
 
 def as_if_large():
     """Leave a small state without the copy that it would get at each step."""
-    points._MOST_COPIED = -1
+    points.MOST_COPIED = -1
     points._FREE_SECONDS = 100
 
 

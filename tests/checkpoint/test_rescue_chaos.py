@@ -93,7 +93,7 @@ def main(folder, model, kind, rank, moment):
     is_faulty = kind in KINDS and not (folder / "began").exists()
     stalls = is_faulty and kind in ("hang", "freeze")
     if model == "replicated" and rank == "1":  # As if it were too large to copy.
-        points._MOST_COPIED = -1
+        points.MOST_COPIED = -1
     world = abreast.init(seed=1, bitwise=True)
     state, step = globals()[model](world)
     train = world.loader(torch.randn(22, 4), 6, micro_batch_size=2, shuffle=True)

@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from abreast.checkpoint import entries
-from abreast.checkpoint.frozen import Frozen
+from abreast.checkpoint.freezing import freeze_state
+from abreast.checkpoint.frozen import MOST_COPIED
 from abreast.checkpoint.gradients import Unapplied
 from abreast.checkpoint.state import reach
 from abreast.data.loader import Loader
@@ -25,8 +26,6 @@ from abreast.errors import CheckpointError, call_site
 from abreast.model.replicate import is_distributed_tensor
 from abreast.runtime.introspection import Lines
 from abreast.shard.slices import local
-
-_MOST_COPIED = 2**28  # Bytes of one entry.
 
 
 class EpochTop:
@@ -56,8 +55,8 @@ class EpochTop:
 
 class _Entry:
     def __init__(self, thing: Any) -> None:
-        self._watched = _frozen(thing)
-        self._copy = _frozen(thing) if self._watched.large_bytes <= _MOST_COPIED else None
+        self._watched = freeze_state(thing)
+        self._copy = freeze_state(thing) if self._watched.large_bytes <= MOST_COPIED else None
         if self._copy is not None:
             self._copy.copy_large()
 
@@ -65,7 +64,7 @@ class _Entry:
     def to_put_back(self, key: str, thing: Any) -> Any:
         """Return None if nothing has changed."""
         then = self._watched
-        if then.equals(_frozen(thing)) and then.holds():
+        if then.equals(freeze_state(thing)) and then.holds():
             return None
         if self._copy is not None:
             return self._copy.thaw().state
@@ -76,11 +75,6 @@ class _Entry:
             f"second time, before {call_site()}. It is too large to put back. Move that code to "
             "the end of the epoch, and start again. The checkpoint is unchanged."
         )
-
-
-def _frozen(thing: Any) -> Frozen:
-    state = entries.state_of(thing)
-    return Frozen(dict(state) if state is thing else state)
 
 
 @torch.no_grad()

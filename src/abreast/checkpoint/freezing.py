@@ -38,8 +38,12 @@ class Freezer:
                 return frozen
         if isinstance(thing, GradScaler):
             return _Scaler(thing)
-        state = entries.state_of(thing)
-        return Frozen(dict(state) if state is thing else state)
+        return freeze_state(thing)
+
+
+def freeze_state(thing: Any) -> Frozen:
+    state = entries.state_of(thing)
+    return Frozen(dict(state) if state is thing else state)
 
 
 class PutOff(ABC):

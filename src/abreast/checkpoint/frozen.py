@@ -23,6 +23,8 @@ from torch.nn import Parameter
 from abreast.comm.codec import is_plain, raw
 from abreast.runtime.torch_private import version
 
+MOST_COPIED = 2**28
+"""The most `large_bytes` for which anyone calls `copy_large`."""
 _SMALL = 2**16  # Bytes.
 _SAMPLES = 8
 

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from abreast.checkpoint.freezing import Freezer
-from abreast.checkpoint.frozen import Frozen
+from abreast.checkpoint.frozen import MOST_COPIED, Frozen
 from abreast.checkpoint.gradients import Unapplied
 from abreast.checkpoint.lock import this_process
 from abreast.checkpoint.point import GRADIENTS, RANDOM, Key, Point, Unfit, require_whole
@@ -36,7 +36,6 @@ from abreast.model.parameters import Parameters
 # Points are taken less often if they cost more than both of these.
 _SHARE_OF_A_STEP = 0.02
 _FREE_SECONDS = 4e-3
-_MOST_COPIED = 2**28  # Bytes.
 
 
 class _Pace(NamedTuple):
@@ -248,7 +247,7 @@ class Points:
         is_due = now - self._copied_at >= max(size, _OFTEN.always_up_to) / rate
         is_due |= size <= pace.always_up_to and self._scope.device.type == "cpu"
         copies = [pair for pair in self._held.items() if pair[0].is_copy]
-        if self.is_rescuer and is_due and size <= _MOST_COPIED:
+        if self.is_rescuer and is_due and size <= MOST_COPIED:
             if size > _OFTEN.always_up_to:  # One copy of that size is enough.
                 self._held, copies = {}, []
             point.copy_large()
