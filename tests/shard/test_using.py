@@ -1,5 +1,8 @@
 """What a script does with a sharded model besides training it, and its mistakes."""
 
+import copy
+import io
+
 import pytest
 import torch
 from torch import nn
@@ -157,6 +160,9 @@ def make_mistakes(folder):
         "max_norm of 0 or more": lambda: world.clip_grad_norm_(sharded.parameters(), -1),
         "a folder on a disk": lambda: world.export(sharded, "s3://bucket/model"),
         "only a slice of it": lambda: world.on_main(sharded.state_dict),
+        "by torch.save, but": lambda: torch.save(
+            {"model": copy.deepcopy(dict(sharded.state_dict()))}, io.BytesIO()
+        ),
         "on every rank, outside": lambda: world.on_main(saver.save),
     }
     for message, mistake in mistakes.items():

@@ -20,6 +20,7 @@ from abreast.nested import flatten
 from abreast.runtime import torch_private
 from abreast.shard.block import Block
 from abreast.shard.choice import Unit, Weight
+from abreast.shard.partial_state import mark_slices, only_a_slice
 from abreast.shard.shards import Shards
 from abreast.shard.slices import divide_like, local
 
@@ -70,6 +71,8 @@ class Root:
             if hasattr(module, "generate"):
                 torch_private.unmark_fsdp(module)
         self._model.register_state_dict_pre_hook(lambda *_: self._before_state_dict())
+        if scope.size > 1:
+            self._model.register_state_dict_post_hook(mark_slices)
         self._model.register_load_state_dict_pre_hook(self._before_load)
 
     def release(self) -> None:
@@ -140,12 +143,7 @@ class Root:
 
     def _before_state_dict(self) -> None:
         if self._scope.on_main:
-            raise ConfigError(
-                f"the state of a sharded model is taken at {call_site()}, inside world.on_main, "
-                "but rank 0 has only a slice of it. Call one of these on every rank, outside:\n\n"
-                "    world.export(model, directory)\n"
-                "    saver.save()"
-            )
+            raise only_a_slice("inside world.on_main", "on every rank, outside")
         self._reshard()
 
     def _before_load(
