@@ -153,10 +153,10 @@ def _rows_at_once(dataset: Any, indices: Sequence[Any]) -> Any:
         return None
     tensors = [dataset] if isinstance(dataset, Tensor) else dataset.tensors
     try:
-        rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
+        rows = torch.frombuffer(array("Q", indices), dtype=torch.int64)  # "q" is slower.
         piece = [t.index_select(0, rows) for t in tensors if t.is_cpu and t.layout is torch.strided]
-    except (IndexError, RuntimeError, TypeError):  # Taken one by one, negative indices are right.
-        return None
+    except (IndexError, OverflowError, RuntimeError, TypeError):
+        return None  # Taken one by one, negative indices are right.
     if len(piece) < len(tensors):
         return None
     return piece[0] if type(dataset) is Tensor else piece

@@ -47,7 +47,10 @@ def derive_each(key: int, parts: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint6
     >>> int(derive_each(derive(7), np.array([3], np.uint64))[0]) == derive(7, 3)
     True
     """
-    state = (parts ^ np.uint64(key)) + np.uint64(_GOLDEN)
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(_FIRST)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(_SECOND)
-    return np.asarray(state ^ (state >> np.uint64(31)))
+    state = parts ^ np.uint64(key)
+    state += np.uint64(_GOLDEN)
+    for shift, factor in (30, _FIRST), (27, _SECOND):
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(factor)
+    state ^= state >> np.uint64(31)
+    return state
