@@ -43,7 +43,8 @@ def test_the_doctor_examines_a_whole_job_under_srun(slurm):
     text = slurm("srun", "--nodes=2", "--ntasks=3", "abreast", "doctor")
     assert "Slurm: 3 ranks on 2 hosts (host0, host1)" in text
     assert "right on 3 ranks over shm+torch" in text
-    assert text.count("Training will work") == 1
+    # One verdict for the job. Whether it warns of a slow network depends on the machine.
+    assert text.count("All is well") + text.count("Training will work") == 1
 
 
 @pytest.mark.parametrize("program", ["mpirun.openmpi", "mpiexec.hydra"])
