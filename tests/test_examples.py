@@ -128,7 +128,7 @@ def test_distilgpt2_learns_and_generates_in_order_at_any_count():
 
 def fine_tuned_gpt2(source, folder):
     found = as_script("gpt2.py", "--model", source, "--steps", "3", "--folder", folder)
-    return found["before"], found["after"], found["rows"][:6]
+    return found["source"], found["before"], found["after"], found["rows"][:6]
 
 
 def test_a_sharded_gpt2_learns_and_its_export_loads_in_transformers(tmp_path):
@@ -145,10 +145,10 @@ def test_a_sharded_gpt2_learns_and_its_export_loads_in_transformers(tmp_path):
         small.save_pretrained(source)
         vocabulary = {word: number for number, word in enumerate(words)}
         transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(source)
-    (before, after, rows), _ = launch(fine_tuned_gpt2, source, str(tmp_path), n=2)
+    (original, before, after, rows), _ = launch(fine_tuned_gpt2, source, str(tmp_path), n=2)
 
     assert after < before - 0.005
-    for folder, loss in ((source, before), (tmp_path / "export", after)):
+    for folder, loss in ((original, before), (tmp_path / "export", after)):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, local_files_only=True)
         assert model(rows, labels=rows).loss.item() == pytest.approx(loss, abs=1e-4)
 
